@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint benchmarks
+
+demo: .venv/demo-installed
+	@$(BIN)/samerun record -o runs/old --overwrite examples/train_digits.py
+	@$(BIN)/samerun record -o runs/new --overwrite examples/train_digits.py --refactored
+	@$(BIN)/samerun diff runs/old runs/new; test $$? -eq 1
+
+test: .venv/dev-installed
+	$(BIN)/pytest -q -n 2
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmarks: .venv/dev-installed
+	for script in $(filter-out %/harness.py,$(wildcard benchmarks/*.py)); do \
+		$(BIN)/python $$script || exit; done
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/%-installed: requirements/%.txt requirements/demo.txt pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet -r $<
+	@touch $@

@@ -1,0 +1,61 @@
+"""Is this the same run, and if not, where does it first differ and why?
+
+Names load on first use, so importing samerun loads neither NumPy nor any framework.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from samerun.errors import SamerunError, SamerunWarning
+from samerun.recording.active import log, step
+
+if TYPE_CHECKING:
+    from samerun.comparison.compare import compare
+    from samerun.comparison.result import Comparison, Culprit, Finding
+    from samerun.recording.recording import Recording, record
+    from samerun.report.text import render_text
+    from samerun.store.entry import Entry
+    from samerun.store.run import Run, load
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "compare": "comparison.compare",
+    "Comparison": "comparison.result",
+    "Culprit": "comparison.result",
+    "Finding": "comparison.result",
+    "Recording": "recording.recording",
+    "record": "recording.recording",
+    "render_text": "report.text",
+    "Entry": "store.entry",
+    "Run": "store.run",
+    "load": "store.run",
+}
+
+__all__ = [
+    "Comparison",
+    "Culprit",
+    "Entry",
+    "Finding",
+    "Recording",
+    "Run",
+    "SamerunError",
+    "SamerunWarning",
+    "compare",
+    "load",
+    "log",
+    "record",
+    "render_text",
+    "step",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'samerun' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"samerun.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,5 @@
+"""`python -m samerun`."""
+
+from samerun.cli.main import main
+
+main()

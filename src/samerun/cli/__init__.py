@@ -1,0 +1,1 @@
+"""The `samerun` command, one file per subcommand."""

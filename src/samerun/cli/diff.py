@@ -1,0 +1,29 @@
+"""`samerun diff`."""
+
+from typing import Any
+
+import click
+
+from samerun.cli.terminal import echo, progress_bar
+
+
+@click.command()
+@click.argument("reference")
+@click.argument("candidate")
+@click.option("--exact", is_flag=True, help="Accept only entries that match bit for bit.")
+@click.option("--rtol", type=float, help="Allow |c - r| <= atol + rtol * |r| for each element.")
+@click.option("--atol", type=float, help="See --rtol. A missing one is 0.")
+@click.option("--ignore", multiple=True, metavar="GLOB", help="Leave out these entries.")
+@click.option("--json", "as_json", is_flag=True, help="Print every finding, as JSON.")
+def diff(reference: str, candidate: str, as_json: bool, **options: Any) -> int:
+    """Compare two runs. Exit with 0 if they are the same, 1 if not, 2 if it cannot tell."""
+    from samerun.comparison.compare import compare
+    from samerun.report.text import render_text
+
+    with progress_bar("Comparing") as progress:
+        comparison = compare(reference, candidate, progress=progress, **options)
+    if as_json:
+        click.echo(comparison.to_json().encode())
+    else:
+        echo(render_text(comparison).splitlines())
+    return comparison.exit_status

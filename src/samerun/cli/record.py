@@ -1,0 +1,68 @@
+"""`samerun record`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from samerun.recording.launcher import Program
+
+
+class ProgramCommand(click.Command):
+    """A command whose own options end at the script, or at `-m MODULE`, as Python's do."""
+
+    allow_interspersed_args = False
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        valued = {
+            name
+            for option in self.params
+            if isinstance(option, click.Option) and not option.is_flag
+            for name in option.opts
+        }
+        at = 0
+        while at < len(args) and args[at].startswith("-") and args[at] not in ("-m", "--"):
+            at += 2 if args[at] in valued else 1
+        if args[at : at + 1] == ["-m"] and len(args) > at + 1:
+            args = [*args[: at + 2], "--", *args[at + 2 :]]
+        return super().parse_args(ctx, args)
+
+
+def program_of(module: str | None, words: tuple[str, ...]) -> "Program":
+    """Return the program that the command line names, checked to exist."""
+    from samerun.recording.launcher import Program
+
+    if module is None and not words:
+        raise click.UsageError("name a script to run, or a module with -m")
+    program = Program(module, words, True) if module is not None else Program(words[0], words[1:])
+    program.check()
+    return program
+
+
+@click.command(cls=ProgramCommand)
+@click.option("-o", "--output", required=True, metavar="DIR", help="The folder for the run.")
+@click.option("--overwrite", is_flag=True, help="Replace a run that is already there.")
+@click.option(
+    "--level",
+    type=click.Choice(["auto", "full", "digest"]),
+    default="auto",
+    help="Keep tensors until the budget is spent (default), always, or never.",
+)
+@click.option("--budget", default="2GB", metavar="SIZE", help="Tensor data kept under auto [2GB].")
+@click.option("--steps", metavar="A:B", help="Keep these steps in full, the others as digests.")
+@click.option("--include", multiple=True, metavar="GLOB", help="Record only these entries.")
+@click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out these entries.")
+@click.option("--eager", is_flag=True, help="Run compiled code eagerly, to see inside it.")
+@click.option("-m", "module", metavar="MODULE", help="Run a module, as python -m does.")
+@click.argument("words", nargs=-1, metavar="SCRIPT [ARGS]...")
+def record(
+    output: str, module: str | None, words: tuple[str, ...], **options: Any
+) -> Callable[[], None]:
+    """Run a script unchanged, and record what its models compute."""
+    from samerun.recording import recording
+    from samerun.recording.launcher import launch
+
+    program = program_of(module, words)
+    return partial(launch, program, recording.record(output, **options).__enter__())

@@ -1,0 +1,1 @@
+"""Pairing entries, measuring their differences, and assigning blame."""

@@ -1,0 +1,181 @@
+"""Comparing two runs, step by step."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from samerun.comparison import kernel
+from samerun.comparison.blame import Blame
+from samerun.comparison.judge import finding, is_identical, judge
+from samerun.comparison.noise import Noise
+from samerun.comparison.pairing import Pair, observed, pair_step
+from samerun.comparison.region import locate
+from samerun.comparison.result import DIFFERENCES, Comparison, Finding, Unseen, Verdict
+from samerun.comparison.tolerance import Rule
+from samerun.store.entry import Unobserved
+from samerun.store.globs import Globs
+from samerun.store.run import Run, Step, open_run
+
+RunLike = str | os.PathLike[str] | Run
+Progress = Callable[[float], None]
+
+_MAX_THREADS = 8
+
+
+def compare(
+    reference: RunLike,
+    candidate: RunLike,
+    *,
+    exact: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
+    ignore: Iterable[str] | str = (),
+    progress: Progress | None = None,
+) -> Comparison:
+    """Say whether two runs are the same and, if not, where they first differ.
+
+    Args:
+        exact: Accept only entries that match bit for bit.
+        rtol, atol: Use NumPy's rule, `|c - r| <= atol + rtol * |r|`, in place of the default
+            tolerance. A missing one is 0.
+        ignore: Globs on the names of entries to leave out.
+        progress: Called from time to time with the share of the work that is done.
+    """
+    rule, ignored = Rule(exact, rtol, atol), Globs(ignore)
+    runs = open_run(reference), open_run(candidate)
+    ranks: dict[int, list[int]] = defaultdict(list)
+    for step, rank in sorted({(s, r) for run in runs for r, ss in run.steps.items() for s in ss}):
+        ranks[step].append(rank)
+    with Comparer(rule, ignored) as comparer:
+        for done, step in enumerate(ranks):
+
+            def advance(share: float, done: int = done) -> None:
+                if progress is not None:
+                    progress((done + share) / len(ranks))
+
+            comparer.add_step(
+                [
+                    (rank, _read(runs[0], rank, step), _read(runs[1], rank, step))
+                    for rank in ranks[step]
+                ],
+                advance,
+            )
+        return comparer.conclude(*runs)
+
+
+def _read(run: Run, rank: int, step: int) -> Step:
+    """Read a step. One that the run lacks is empty, and unfinished if the run was cut short."""
+    return run.read_step(rank, step) if run.has_step(rank, step) else Step(finished=run.complete)
+
+
+class Comparer:
+    """Takes the steps of two runs in order, and holds only its findings between them."""
+
+    def __init__(self, rule: Rule, ignore: Globs) -> None:
+        self._rule, self._ignore = rule, ignore
+        self._findings: list[Finding] = []
+        self._blame = Blame()
+        self._noise: dict[int, Noise] = defaultdict(Noise)
+        self._unobserved: tuple[dict[Unobserved, None], ...] = ({}, {})
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        self._pool = ThreadPoolExecutor(min(cores or 1, _MAX_THREADS), "samerun-compare")
+
+    def __enter__(self) -> Comparer:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def add_step(self, ranks: list[tuple[int, Step, Step]], advance: Progress) -> None:
+        """Compare one step, given for each rank as the reference's and the candidate's."""
+        merged: list[Pair] = []
+        for done, (rank, reference, candidate) in enumerate(ranks):
+            pairs = pair_step(reference, candidate, self._ignore)
+            for share in self._judge(pairs, reference, candidate):
+                advance((done + share) / len(ranks))
+            if self._rule.default:
+                self._noise[rank].set_aside(pairs)
+            if reference.unobserved or candidate.unobserved:
+                pairs = list(observed(pairs, reference, candidate))
+                for known, step in zip(self._unobserved, (reference, candidate), strict=True):
+                    known.update(dict.fromkeys(step.unobserved))
+            merged += pairs
+        if len(ranks) > 1:
+            merged.sort(key=lambda pair: pair.position)
+        self._blame.read(merged)
+        self._findings += [pair.finding for pair in merged if pair.finding]
+
+    def _judge(self, pairs: list[Pair], reference: Step, candidate: Step) -> Iterator[float]:
+        """Give each pair its finding. Yields the share that is done."""
+        heavy = []
+        for pair in pairs:
+            r, c = pair.reference, pair.candidate
+            if r is None or c is None:
+                if (reference if r is None else candidate).finished:
+                    pair.finding = finding(r, c, "extra" if r is None else "missing", "absent")
+                else:
+                    pair.finding = finding(r, c, "unchecked", "cut_short")
+            elif is_identical(r, c):
+                continue
+            elif r.size <= kernel.BLOCK or not (r.full and c.full):
+                pair.finding = judge(r, c, self._rule)
+            else:
+                heavy.append((pair, r, c))
+                kernel.accelerator.expect(r.dtype or "", r.size)
+        # Middling tensors get a thread each. A large one is spread over all of them.
+        futures: list[Future[Finding | None] | None] = [
+            self._pool.submit(judge, r, c, self._rule) if r.size <= 2 * kernel.CHUNK else None
+            for _, r, c in heavy
+        ]
+        total, done = sum(r.size for _, r, _ in heavy), 0
+        for (pair, r, c), future in zip(heavy, futures, strict=True):
+            pair.finding = future.result() if future else judge(r, c, self._rule, self._pool.map)
+            done += r.size
+            yield done / total
+        yield 1.0
+
+    def conclude(self, reference: Run, candidate: Run) -> Comparison:
+        """Return the comparison of the steps so far."""
+        counts, lead = dict(self._blame.counts), self._blame.lead()
+        runs = {"reference": reference, "candidate": candidate}
+        cut_short = {
+            side: next(iter(run.cut_short.values())) for side, run in runs.items() if run.cut_short
+        }
+        verdict: Verdict = "close" if counts["close"] else "identical"
+        if any(counts[status] for status in DIFFERENCES):
+            verdict = "different"
+        elif counts["unchecked"] or cut_short or not any(counts.values()):
+            verdict = "inconclusive"
+        return Comparison(
+            verdict=verdict,
+            culprit=lead.culprit if lead else None,
+            first=next((f for f in self._findings if f.status in DIFFERENCES), None),
+            first_inexact=next(iter(self._findings), None),
+            counts=counts,
+            findings=tuple(self._findings),
+            reference=str(reference.path),
+            candidate=str(candidate.path),
+            exact=self._rule.exact,
+            rtol=None if self._rule.rtol is None else self._rule.bounds.rtol,
+            atol=None if self._rule.atol is None else self._rule.bounds.atol,
+            before=lead.before if lead else {},
+            region=locate(lead.pair) if lead else None,
+            cut_short=cut_short,
+            unobserved=tuple(self._unseen(reference, candidate)),
+        )
+
+    def _unseen(self, *runs: Run) -> Iterator[Unseen]:
+        ours, theirs = (
+            {**known, **{Unobserved(name, "", "not_called"): None for name in run.never_called}}
+            for known, run in zip(self._unobserved, runs, strict=True)
+        )
+        for item in {**ours, **theirs}:
+            run: Any = (
+                "candidate" if item not in ours else "both" if item in theirs else "reference"
+            )
+            if item.reason != "inner_gradient" and not (item.reason == "none" and run == "both"):
+                yield Unseen(item.model, item.name, item.reason, run)

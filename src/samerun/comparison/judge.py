@@ -1,0 +1,168 @@
+"""Judging one pair of entries."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from samerun.comparison import kernel
+from samerun.comparison.estimate import estimate
+from samerun.comparison.measure import Measure, exact_floats, ratio
+from samerun.comparison.result import Finding, Reason, Side, Status, Value
+from samerun.comparison.tolerance import Rule, default_limit, precision_of
+from samerun.errors import FormatError
+from samerun.store.dtypes import Array, as_bytes, family, widen
+from samerun.store.entry import Entry
+
+MASK_BELOW = -9984.0
+"""Attention masks hold -1e4 (-9984 in bfloat16), -1e9 or the dtype's lowest number."""
+
+
+def finding(
+    reference: Entry | None, candidate: Entry | None, status: Status, reason: Reason, **figures: Any
+) -> Finding:
+    """Return a finding that needs no look at the tensors."""
+    entry = reference or candidate
+    assert entry is not None
+    return Finding(*_identity(entry), status, reason, _side(reference), _side(candidate), **figures)
+
+
+def is_identical(reference: Entry, candidate: Entry) -> bool:
+    """Whether the two are known to match bit for bit, without reading them."""
+    if reference.digest is None or candidate.digest is None:
+        return reference.constant is not None and reference.constant == candidate.constant
+    same_type = reference.dtype == candidate.dtype and reference.shape == candidate.shape
+    return same_type and reference.digest.hash == candidate.digest.hash
+
+
+def judge(
+    reference: Entry, candidate: Entry, rule: Rule, mapper: kernel.Mapper = map
+) -> Finding | None:
+    """Return how two entries differ, or None if they are identical."""
+    if is_identical(reference, candidate):
+        return None
+    if reference.gap is not None or candidate.gap is not None:
+        return finding(reference, candidate, "unchecked", "gap")
+    if reference.dtype is None or candidate.dtype is None:
+        return finding(reference, candidate, "different", "constant")
+    if reference.shape != candidate.shape:
+        return finding(reference, candidate, "different", "shape")
+    kind = family(reference.dtype)
+    if kind != family(candidate.dtype) or (kind == "opaque" and reference.dtype != candidate.dtype):
+        return finding(reference, candidate, "different", "dtype")
+    limit = None
+    if rule.default and kind in ("float", "complex"):
+        limit = default_limit(precision_of(reference, candidate), reference.kind)
+    if not (reference.full and candidate.full):
+        status, reason, figures = estimate(reference, candidate, rule, limit, MASK_BELOW)
+        return finding(reference, candidate, status, reason, limit=limit, estimated=True, **figures)
+    r, c = reference.source.view(reference), candidate.source.view(candidate)
+    if kind == "opaque":
+        index = _first_other_bits(r, c)
+        found = Measure(index=index or 0)
+    else:
+        found = kernel.measure(r, c, rule.bounds, mapper)
+        index = found.index if found.max_abs or r.dtype != c.dtype else _first_other_bits(r, c)
+    if index is None:
+        if reference.digest and candidate.digest:
+            raise FormatError(f"{reference.name} at step {reference.step} does not match its hash")
+        return None
+    if limit is None:
+        close = not (rule.exact or found.mismatches or kind == "opaque")
+    else:
+        close = _within(found, limit)
+        if close and found.max_abs and kind == "float" and found.peak >= -MASK_BELOW:
+            found = _without_mask(r, c, found, rule, limit)
+            close, index = _within(found, limit), found.index
+    return _measured(reference, candidate, r, c, found, index, close, limit)
+
+
+def _within(found: Measure, limit: float) -> bool:
+    return found.rel_l2 <= limit and ratio(found.max_abs, found.peak) <= limit
+
+
+def _without_mask(r: Array, c: Array, found: Measure, rule: Rule, limit: float) -> Measure:
+    """A mask of huge negative numbers sets a scale on which every real error would vanish."""
+    flat = r.reshape(-1)
+    blocks = (widen(flat[at : at + kernel.BLOCK]) for at in range(0, flat.size, kernel.BLOCK))
+    if sum(int(np.count_nonzero(block == -found.peak)) for block in blocks) == 0:
+        return found
+    rest = kernel.measure(r, c, rule.bounds, blank=-found.peak)
+    return rest if rest.peak < found.peak / 50 and not _within(rest, limit) else found
+
+
+def _measured(
+    reference: Entry,
+    candidate: Entry,
+    r: Array,
+    c: Array,
+    found: Measure,
+    index: int,
+    close: bool,
+    limit: float | None,
+) -> Finding:
+    kind = family(reference.dtype or "")
+    before, after = _element(r, index, kind), _element(c, index, kind)
+    reason: Reason = "values"
+    if not found.max_abs:
+        reason = "bits" if r.dtype == c.dtype else "dtype"
+    elif found.max_abs == math.inf:
+        reason = "nonfinite"
+    position = []
+    for length in reversed(r.shape):
+        index, within = divmod(index, length or 1)
+        position.append(within)
+    return Finding(
+        *_identity(reference),
+        "close" if close else "different",
+        reason,
+        Side(reference.dtype, reference.shape, before),
+        Side(candidate.dtype, candidate.shape, after),
+        found.max_abs,
+        tuple(position[::-1]) if r.size else None,
+        found.rel_l2,
+        ratio(found.max_abs, found.peak),
+        max(-1.0, min(1.0, found.cosine))
+        if found.reference_norm and found.candidate_norm
+        else None,
+        found.mismatches,
+        limit,
+    )
+
+
+def _first_other_bits(r: Array, c: Array) -> int | None:
+    """Return the first element whose bits differ, such as 0.0 against -0.0."""
+    one, other = as_bytes(r), as_bytes(c)
+    for start in range(0, one.size, 8 * kernel.BLOCK):
+        unequal = one[start : start + 8 * kernel.BLOCK] != other[start : start + 8 * kernel.BLOCK]
+        if unequal.any():
+            return (start + int(unequal.argmax())) // r.itemsize
+    return None
+
+
+def _element(array: Array, index: int, kind: str) -> Value:
+    if not array.size:
+        return None
+    if kind == "complex":
+        return str(exact_floats(array.reshape(-1)[index : index + 1])[0])
+    value = array.item(index)
+    if kind == "opaque":
+        return str(value)
+    return float(value) if kind == "float" else value if isinstance(value, int) else int(value)
+
+
+def _identity(entry: Entry) -> tuple[int, int, Any, str | None, str, int, str | None]:
+    return entry.rank, entry.step, entry.kind, entry.model, entry.name, entry.call, entry.module
+
+
+def _side(entry: Entry | None) -> Side | None:
+    if entry is None:
+        return None
+    if entry.constant is None:
+        return Side(entry.dtype, entry.shape, entry.gap)
+    kind, text = entry.constant
+    return Side(
+        None, (), {"none": "None", "empty": "an empty nest", "str": repr(text)}.get(kind, text)
+    )

@@ -1,0 +1,195 @@
+"""Setting aside gradients that are rounding noise, and what an optimizer makes of them.
+
+A key bias, or a bias before BatchNorm, has a gradient of zero in theory. What is computed is
+rounding error, with no scale of its own, and Adam turns it into a full-sized step.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+from msgspec import structs
+
+from samerun.comparison.estimate import distance
+from samerun.comparison.kernel import BLOCK
+from samerun.comparison.measure import exact_floats
+from samerun.comparison.pairing import Pair
+from samerun.comparison.tolerance import precision_of, unit_roundoff
+from samerun.store.dtypes import Array
+from samerun.store.entry import Entry
+
+_ROUNDINGS = 16
+"""A gradient is noise below this many roundings of the terms that were summed to make it."""
+_AT_MOST = 0.02
+"""And never above this share of them, however coarse the dtype."""
+_REMEMBERED = 4
+
+Key = tuple[str | None, str | None]
+
+
+@dataclass
+class _History:
+    """A parameter in the step before."""
+
+    weights: Pair
+    gradients: list[Pair]
+    """Its latest gradients, which the optimizer's moments remember."""
+    noisy: bool = False
+
+
+class Noise:
+    """Follows one rank from step to step, and turns what noise explains into `close`."""
+
+    def __init__(self) -> None:
+        self._history: dict[Key, _History] = {}
+        self._received: dict[Key, float] = defaultdict(float)
+        """The largest shift that each module's input has carried, which a running mean follows."""
+
+    def set_aside(self, pairs: list[Pair]) -> None:
+        """Revise a step's judged pairs in place."""
+        scales = _gradient_scales(pairs) if any(p.finding for p in pairs) else {}
+        drift: dict[Key, float] = {}
+        inherited: dict[tuple[str, str], float] = {}
+        for pair in pairs:
+            entry, found = pair.entry, pair.finding
+            if entry.model is None or not (pair.reference and pair.candidate):
+                continue
+            key, site = (entry.model, entry.name), (entry.model, entry.module)
+            suspect = found is not None and found.reason in ("values", "near_limit")
+            if entry.kind == "parameter_gradient":
+                noisy = suspect and _is_noise(pair, scales[site])
+                if key in self._history:
+                    self._history[key].gradients.append(pair)
+                    self._history[key].noisy |= noisy
+                if noisy:
+                    _excuse(pair)
+            elif entry.kind == "parameter":
+                before = self._history.get(key)
+                if suspect and before and _optimizer_explains(before, pair, self._received[site]):
+                    _excuse(pair)
+                if suspect and pair.status == "close" and before and _is_bias(entry):
+                    drift[site] = max(drift.get(site, 0.0), _largest_error(pair))
+                recent = before.gradients[-_REMEMBERED:] if before else []
+                self._history[key] = _History(pair, recent, bool(before and before.noisy))
+            elif suspect and entry.kind in ("input", "output"):
+                # A bias that noise moved shifts its module's output, and whatever receives that.
+                hashes = _hashes(pair)
+                shift = inherited.get(hashes, drift.get(site, 0) if entry.kind == "output" else 0)
+                if shift and (pair.status == "close" or _shift_explains(pair, shift)):
+                    _excuse(pair)
+                    inherited[hashes] = shift
+                    if entry.kind == "input":
+                        self._received[site] = max(self._received[site], shift)
+
+
+def _excuse(pair: Pair) -> None:
+    assert pair.finding is not None
+    if pair.finding.status != "close":
+        pair.finding = structs.replace(pair.finding, status="close", reason="noise")
+
+
+def _hashes(pair: Pair) -> tuple[str, str]:
+    assert pair.reference and pair.reference.digest and pair.candidate and pair.candidate.digest
+    return pair.reference.digest.hash, pair.candidate.digest.hash
+
+
+def _gradient_scales(pairs: list[Pair]) -> dict[Key, float]:
+    """Return, for each module, the norm of the gradients that its parameters' are sums of."""
+    outputs: dict[Key, float] = {}
+    siblings: dict[Key, float] = defaultdict(float)
+    for pair in pairs:
+        entry, site = pair.entry, (pair.entry.model, pair.entry.module)
+        if entry.digest and entry.kind == "gradient":
+            outputs[site] = math.hypot(outputs.get(site, 0.0), entry.digest.norm)
+        elif entry.digest and entry.kind == "parameter_gradient":
+            siblings[site] = max(siblings[site], entry.digest.norm)
+    return defaultdict(
+        float, {site: max(outputs.get(site, 0.0), n) for site, n in siblings.items()}
+    )
+
+
+def _is_bias(entry: Entry) -> bool:
+    return not entry.buffer and max(entry.shape, default=1) == entry.size
+
+
+def _is_noise(pair: Pair, scale: float) -> bool:
+    reference, candidate = pair.reference, pair.candidate
+    assert reference and candidate
+    # Only a bias is a plain sum of its module's output gradients. A weight's scale is its input's.
+    if not (reference.digest and candidate.digest) or not _is_bias(reference):
+        return False
+    share = min(_ROUNDINGS * unit_roundoff(precision_of(reference, candidate)), _AT_MOST)
+    return max(reference.digest.norm, candidate.digest.norm) <= share * scale
+
+
+def _largest_error(pair: Pair) -> float:
+    """Return the worst element's error or, from digests, the L2 error, which is no smaller."""
+    found, digest = pair.finding, pair.entry.digest
+    assert found is not None and digest is not None
+    return found.max_abs if found.max_abs is not None else (found.rel_l2 or 0.0) * digest.norm
+
+
+def _shift_explains(pair: Pair, shift: float) -> bool:
+    found, digest = pair.finding, pair.entry.digest
+    assert found is not None and digest is not None
+    limit = found.limit or 0.0
+    if found.max_abs is not None:
+        return found.max_abs <= shift + limit * digest.peak
+    return _largest_error(pair) <= shift * math.sqrt(pair.entry.size) + limit * digest.norm
+
+
+def _optimizer_explains(before: _History, now: Pair, received: float) -> bool:
+    """Whether gradients that agreed, or were noise, can have moved the weights this far apart."""
+    assert now.finding is not None
+    if now.finding.status == "close":
+        return False
+    if now.entry.buffer:
+        return now.entry.name.endswith("running_mean") and _shift_explains(now, received)
+    statuses = {pair.status for pair in (before.weights, *before.gradients)}
+    if not before.gradients or "close" not in statuses or statuses - {"identical", "close"}:
+        return False
+    pairs = (before.weights, now, *before.gradients)
+    entries = [side for pair in pairs for side in (pair.reference, pair.candidate) if side]
+    if any(entry.shape != now.entry.shape or entry.dtype is None for entry in entries):
+        return False
+    if all(entry.full for entry in entries):
+        return _within_adam_reach([_flat(entry) for entry in entries], now, before.noisy)
+    old_r, old_c, new_r, new_c = entries[:4]
+    reach = 2 * distance(old_r, old_c) + 8 * distance(old_r, new_r)
+    return before.noisy and distance(new_r, new_c) <= reach
+
+
+def _flat(entry: Entry) -> Array:
+    flat: Array = entry.source.view(entry).reshape(-1)
+    return flat
+
+
+def _within_adam_reach(arrays: list[Array], now: Pair, noisy: bool) -> bool:
+    """Adam steps each element by about the same length, whatever its gradient's size. So an
+    element may be off by that length times its gradient's own relative error, and no more."""
+    assert now.finding is not None and now.entry.digest is not None
+    starts = range(0, arrays[0].size, BLOCK)
+
+    def blocks(start: int, count: int) -> list[Array]:
+        return [exact_floats(array[start : start + BLOCK]) for array in arrays[:count]]
+
+    stride = 0.0
+    for start in starts:
+        old_r, old_c, new_r, new_c = blocks(start, 4)
+        moves = (float(np.abs(new_r - old_r).max()), float(np.abs(new_c - old_c).max()))
+        # The reference's stride counts, so a candidate that jumps cannot excuse itself.
+        stride = max(stride, moves[0], min(moves[1], 8 * moves[0]))
+    unexplained = worst = 0.0
+    for start in starts:
+        old_r, old_c, new_r, new_c, *gradients = blocks(start, len(arrays))
+        doubt = np.full(old_r.shape, float(noisy))
+        for r, c in zip(gradients[::2], gradients[1::2], strict=True):
+            doubt = np.maximum(doubt, np.abs(c - r) / (np.abs(r) + np.abs(c) + 1e-300))
+        reach = 2 * np.abs(old_c - old_r) + stride * np.minimum(2, 8 * doubt)
+        rest = np.maximum(np.abs(new_c - new_r) - reach, 0)
+        unexplained, worst = unexplained + float((rest**2).sum()), max(worst, float(rest.max()))
+    limit, digest = now.finding.limit or 0.0, now.entry.digest
+    return math.sqrt(unexplained) <= limit * digest.norm and worst <= limit * digest.peak

@@ -1,0 +1,139 @@
+"""The outcome of a comparison, as frozen data. Text and JSON are views of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+from samerun.store.entry import Kind
+
+Verdict = Literal["identical", "close", "different", "inconclusive"]
+Status = Literal["close", "different", "missing", "extra", "unchecked"]
+Cause = Literal["input", "parameter", "forward", "backward", "update", "structure"]
+Reason = Literal[
+    "values",
+    "bits",
+    "nonfinite",
+    "shape",
+    "dtype",
+    "constant",
+    "noise",
+    "gap",
+    "near_limit",
+    "absent",
+    "cut_short",
+]
+Value = bool | int | float | str | None
+
+STATUSES = ("identical", "close", "different", "missing", "extra", "unchecked")
+DIFFERENCES = frozenset({"different", "missing", "extra"})
+
+
+class Side(msgspec.Struct, frozen=True, gc=False):
+    """What one run holds for a finding. `value` is the worst element, a constant or a gap's
+    cause."""
+
+    dtype: str | None
+    shape: tuple[int, ...]
+    value: Value = None
+
+
+class Finding(msgspec.Struct, frozen=True, gc=False):
+    """An entry that is not identical. Figures that could not be measured are None."""
+
+    rank: int
+    step: int
+    kind: Kind
+    model: str | None
+    name: str
+    call: int
+    module: str | None
+    status: Status
+    reason: Reason
+    reference: Side | None
+    candidate: Side | None
+    max_abs: float | None = None
+    index: tuple[int, ...] | None = None
+    rel_l2: float | None = None
+    rel_max: float | None = None
+    """The worst element's error over the reference's largest magnitude."""
+    cosine: float | None = None
+    mismatches: int | None = None
+    """Elements outside `rtol` and `atol` or, without those, elements that are not equal."""
+    limit: float | None = None
+    """What the default tolerance allows for `rel_l2` and `rel_max`."""
+    estimated: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Culprit:
+    """Where the difference starts.
+
+    `finding` is the entry that shows it. `inputs` and `weights` say how those of the module
+    compared, and are None where it has none, or they were not recorded.
+    """
+
+    step: int
+    rank: int
+    model: str
+    module: str
+    cause: Cause
+    module_type: str | None
+    finding: Finding
+    inputs: str | None = None
+    weights: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    """Where a tensor's error sits: at `index`, with None for an axis along which it spreads."""
+
+    index: tuple[int | None, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Unseen:
+    """A part of a model that at least one run did not observe. It does not sway the verdict."""
+
+    model: str
+    name: str
+    reason: str
+    run: Literal["reference", "candidate", "both"]
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    """The answer of `compare`. docs/comparing.md describes each field."""
+
+    verdict: Verdict
+    culprit: Culprit | None
+    first: Finding | None
+    first_inexact: Finding | None
+    counts: dict[str, int]
+    findings: tuple[Finding, ...] = field(repr=False)
+    reference: str = ""
+    candidate: str = ""
+    exact: bool = False
+    rtol: float | None = None
+    atol: float | None = None
+    before: dict[str, int] = field(default_factory=dict)
+    """Entries per status that come before the culprit or, without one, before `first`."""
+    region: Region | None = None
+    cut_short: dict[str, str] = field(default_factory=dict)
+    unobserved: tuple[Unseen, ...] = field(default=(), repr=False)
+
+    @property
+    def exit_status(self) -> int:
+        """0 for `identical` and `close`, 1 for `different`, 2 for `inconclusive`."""
+        return {"different": 1, "inconclusive": 2}.get(self.verdict, 0)
+
+    def to_json(self) -> str:
+        """Return strict JSON with the same keys as the attributes. NaN and infinity become null."""
+        return msgspec.json.encode(self).decode()
+
+    def __str__(self) -> str:
+        import samerun  # views sit above this layer, so they are reached by their public name
+
+        return samerun.render_text(self)

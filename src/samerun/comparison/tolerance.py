@@ -1,0 +1,84 @@
+"""How much error counts as rounding. docs/tolerances.md gives the calibration."""
+
+import math
+from dataclasses import dataclass
+from functools import cache, cached_property
+from numbers import Real
+
+import numpy as np
+
+from samerun.comparison.measure import Bounds
+from samerun.errors import UsageError
+from samerun.frameworks.precision import coarser, mantissa_bits
+from samerun.store.entry import GRADIENT_KINDS, Entry
+
+# Mantissa bits: the limit for values, and for gradients, which cancel more and so are noisier.
+_LIMITS = {52: (1e-12, 1e-11), 23: (1e-5, 5e-5), 10: (1e-2, 3e-2), 7: (5e-2, 2e-1), 0: (0.25, 0.25)}
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The user's choice: bit for bit, NumPy's rule per element, or by default the scale-free
+    one."""
+
+    exact: bool = False
+    rtol: float | None = None
+    atol: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in (("rtol", self.rtol), ("atol", self.atol)):
+            if value is None:
+                continue
+            if self.exact:
+                raise UsageError(f"exact and {name} contradict each other; give one of them")
+            if not (isinstance(value, Real) and math.isfinite(value) and float(value) >= 0):
+                raise UsageError(f"{name} must be a finite number, zero or more, not {value!r}")
+
+    @cached_property
+    def default(self) -> bool:
+        """Whether the scale-free tolerance applies."""
+        return not self.exact and self.rtol is None and self.atol is None
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        """What makes one element a mismatch."""
+        return Bounds(float(self.atol or 0), float(self.rtol or 0))
+
+
+def precision_of(reference: Entry, candidate: Entry) -> str | None:
+    """Return the coarsest float format that fed either entry; None for integers."""
+    found = _coarsest(reference.dtype, candidate.dtype, reference.precision, candidate.precision)
+    if found == "float64" and _was_float32(reference) and _was_float32(candidate):
+        return "float32"
+    return found
+
+
+def _was_float32(entry: Entry) -> bool:
+    """Whether a logged number is one that `.item()` could have given for a float32 tensor."""
+    if entry.kind != "value" or entry.shape or entry.dtype != "float64" or not entry.full:
+        return False
+    number = float(entry.source.view(entry))
+    return abs(number) < 3e38 and float(np.float32(number)) == number
+
+
+@cache
+def _coarsest(*dtypes: str | None) -> str | None:
+    found = None
+    for dtype in dtypes:
+        found = coarser(found, dtype)
+    return found
+
+
+@cache
+def default_limit(precision: str | None, kind: str) -> float:
+    """Return the relative error allowed, both over the whole tensor and at its worst element."""
+    bits = mantissa_bits(precision)
+    if bits is None:
+        return 0.0
+    return _LIMITS[max(known for known in _LIMITS if known <= bits)][kind in GRADIENT_KINDS]
+
+
+@cache
+def unit_roundoff(precision: str | None) -> float:
+    """Return the relative error of rounding once."""
+    return 0.5 ** ((mantissa_bits(precision) or 52) + 1)

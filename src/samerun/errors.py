@@ -1,0 +1,40 @@
+"""What samerun raises and warns with."""
+
+import sys
+import warnings
+
+
+class SamerunError(Exception):
+    """Something the user can put right. The message is one line and names the cause."""
+
+
+class UsageError(SamerunError, ValueError):
+    """An argument that makes no sense."""
+
+
+class MissingError(SamerunError, FileNotFoundError):
+    """A run, file or script that is not there."""
+
+
+class OccupiedError(SamerunError, FileExistsError):
+    """A folder that samerun will not write into."""
+
+
+class FormatError(SamerunError, ValueError):
+    """A file that is foreign, damaged, or newer than this samerun."""
+
+
+class StateError(SamerunError, RuntimeError):
+    """A call that is not possible at this moment."""
+
+
+class SamerunWarning(UserWarning):
+    """Something went wrong inside samerun, and the user's program goes on."""
+
+
+def warn(message: str) -> None:
+    """Warn without raising, even where warnings are errors: the user's run must go on."""
+    try:
+        warnings.warn(message, SamerunWarning, stacklevel=2)
+    except SamerunWarning:
+        print(f"samerun: {message}", file=sys.stderr)

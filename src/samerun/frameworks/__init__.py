@@ -1,0 +1,1 @@
+"""Adapters for frameworks. No other part of samerun imports one."""

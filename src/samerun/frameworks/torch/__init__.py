@@ -1,0 +1,1 @@
+"""The PyTorch adapter. Import it only once the user has imported torch."""

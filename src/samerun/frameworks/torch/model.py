@@ -1,0 +1,151 @@
+"""A watched model's modules and weights by name, with wrappers stripped."""
+
+import inspect
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import nn
+
+_WRAPPED_AS = {
+    "OptimizedModule": "_orig_mod",
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+}
+
+
+@lru_cache(maxsize=4096)
+def _wrapped_attribute(kind: type) -> str | None:
+    names = (base.__name__ for base in kind.__mro__ if base.__module__.startswith("torch."))
+    return next((_WRAPPED_AS[name] for name in names if name in _WRAPPED_AS), None)
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """Return the module inside any compile, data-parallel and checkpoint wrappers."""
+    while attribute := _wrapped_attribute(cast(Any, type(module))):
+        module = getattr(module, attribute)
+    return module
+
+
+def join(path: str, name: str) -> str:
+    """Extend a dotted path, which is empty for the root."""
+    return f"{path}.{name}" if path else name
+
+
+def named_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Like `root.named_modules()`, as if the wrappers were not there."""
+    seen, pending = set(), [("", root)]
+    while pending:
+        path, module = pending.pop()
+        module = unwrap(module)
+        if id(module) not in seen:
+            seen.add(id(module))
+            yield path, module
+            children = reversed(module._modules.items())
+            pending += [(join(path, name), child) for name, child in children if child is not None]
+
+
+def argument_names(module: nn.Module, count: int) -> list[str]:
+    """Name the first `count` positional arguments of the module's `forward`."""
+    names, rest = _positional(cast(Any, type(module)))
+    return [*names[:count], *(f"{rest}.{n}" if rest else str(n) for n in range(count - len(names)))]
+
+
+@lru_cache(maxsize=4096)
+def _positional(kind: Any) -> tuple[list[str], str]:
+    try:
+        parameters = list(inspect.signature(kind.forward).parameters.values())
+    except (TypeError, ValueError, AttributeError):
+        return [], ""
+    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return named[1:], next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "")
+
+
+class Weight(NamedTuple):
+    """A module's parameter or buffer. A tied one has the key and owner of its first use."""
+
+    attribute: str
+    key: str
+    owner: str
+    owner_type: str
+    buffer: bool
+
+
+@dataclass
+class Member:
+    """One module of a model."""
+
+    path: str
+    module: weakref.ref[nn.Module]
+    module_type: str
+    container: bool
+    weights: list[Weight] = field(default_factory=list)
+    children: list["Member"] = field(default_factory=list)
+
+    def tensors(self) -> Iterator[tuple[Weight, torch.Tensor]]:
+        """Yield the weights as they are now. Lazy ones are left out until they exist."""
+        module = self.module()
+        for weight in self.weights if module is not None else ():
+            assert module is not None
+            holder = module._buffers if weight.buffer else module._parameters
+            tensor = holder[weight.attribute] if weight.attribute in holder else None  # noqa: SIM401
+            if tensor is not None and not nn.parameter.is_lazy(tensor):
+                yield weight, tensor
+
+
+class Model:
+    """A watched model, and what the current step has seen of it. Does not keep it alive."""
+
+    def __init__(self, name: str, root: nn.Module) -> None:
+        self.name, self.root = name, weakref.ref(root)
+        self.ever_called = False
+        self.precision: str | None = None
+        """The coarsest dtype in the model's calls so far."""
+        self.trained: dict[str, str | None] = {}
+        """The precision of the gradients that have moved each parameter."""
+        self.calls: Counter[str] = Counter()
+        self.recorded: set[str] = set()
+        self.compiled: set[str] = set()
+        self.members: dict[int, Member] = {}
+        self.index()
+
+    def index(self) -> None:
+        """Read the module tree afresh: programs add and swap modules as they go."""
+        root = self.root()
+        by_path: dict[str, Member] = {}
+        first_use: dict[int, Weight] = {}
+        members = {}
+        for path, module in named_modules(root) if root is not None else ():
+            kind = type(module)
+            container = inspect.getattr_static(kind, "forward") is nn.Module.forward
+            member = Member(path, weakref.ref(module), kind.__name__, container)
+            members[id(module)] = by_path[path] = member
+            if path:
+                by_path[path.rpartition(".")[0]].children.append(member)
+            for buffer, holder in ((False, module._parameters), (True, module._buffers)):
+                for name, tensor in holder.items():
+                    own = Weight(name, join(path, name), path, kind.__name__, buffer)
+                    first = own if tensor is None else first_use.setdefault(id(tensor), own)
+                    member.weights.append(first._replace(attribute=name, buffer=buffer))
+        self.members = members
+
+    def member(self, module: nn.Module) -> Member | None:
+        """Return `module`'s place in this model, if it has one."""
+        member = self.members.get(id(module))
+        return member if member is not None and member.module() is module else None
+
+    def end_step(self) -> list[tuple[str, str]]:
+        """Forget the step. Return the path and reason of each module that it did not see."""
+        unseen = []
+        for member in self.members.values() if self.calls else ():
+            if member.path not in self.calls and not member.container:
+                inside = any(not c or member.path.startswith(f"{c}.") for c in self.compiled)
+                unseen.append((member.path, "compiled" if inside else "not_called"))
+        self.calls, self.recorded, self.compiled = Counter(), set(), set()
+        return unseen

@@ -1,0 +1,124 @@
+"""Taking users' values apart: nests into named leaves, and leaves into NumPy arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import os
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+MAX_DEPTH = 64
+
+
+class Gap(NamedTuple):
+    """Stands for a leaf that could not be read."""
+
+    reason: str
+
+
+def loaded_type(module: str, name: str) -> Any:
+    """Return a library's class if the user has imported the library, else a class of nothing."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+def is_torch_tensor(value: object) -> bool:
+    """Whether `value` is a torch tensor. Never imports torch."""
+    return isinstance(value, loaded_type("torch", "Tensor"))
+
+
+def is_array(value: object) -> bool:
+    """Whether `value` is a tensor of any framework."""
+    kind = type(value)
+    return hasattr(kind, "__array__") or hasattr(kind, "__array_interface__") or _is_sparse(value)
+
+
+def is_data(leaf: object) -> bool:
+    """Whether a leaf can be recorded. A cache object or a callback cannot."""
+    plain = (bool, int, float, complex, str, bytes, bytearray, enum.Enum, os.PathLike, Gap)
+    return leaf is None or isinstance(leaf, plain) or is_array(leaf) or children(leaf) == []
+
+
+def leaves(name: str, value: object) -> Iterator[tuple[str, Any]]:
+    """Yield `(name.key.0, leaf)` for each leaf of a nest. An empty container is a leaf."""
+    return _leaves(name, value, ())
+
+
+def _leaves(name: str, value: object, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+    try:
+        items = children(value)
+    except Exception as error:
+        items, value = None, Gap(f"{type(error).__name__}: {error}")
+    if not items:
+        yield name, value
+    elif id(value) in above:
+        yield name, Gap("it contains itself")
+    elif len(above) >= MAX_DEPTH:
+        yield name, Gap(f"it is nested more than {MAX_DEPTH} deep")
+    else:
+        for key, item in items:
+            yield from _leaves(f"{name}.{key}" if name else str(key), item, (*above, id(value)))
+
+
+def children(value: Any) -> list[tuple[Any, Any]] | None:
+    """Return a container's keys and items, or None for a leaf."""
+    if is_torch_tensor(value):
+        from samerun.frameworks.torch.tensors import tensor_parts
+
+        return tensor_parts(value)
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if isinstance(value, Gap):
+        return None
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return list(zip(value._fields, value, strict=True))
+    if isinstance(value, list | tuple | deque):
+        return list(enumerate(value))
+    if isinstance(value, set | frozenset):
+        return list(enumerate(sorted(value, key=repr)))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    if isinstance(value, loaded_type("pandas", "DataFrame")):
+        return list(value.items())
+    if isinstance(value, loaded_type("pandas", "Series")):
+        return children(value.to_numpy())
+    if isinstance(value, loaded_type("numpy.ma", "MaskedArray")):
+        return [("data", value.filled()), ("mask", sys.modules["numpy.ma"].getmaskarray(value))]
+    if isinstance(value, loaded_type("numpy", "ndarray")):
+        if value.dtype.names:
+            return [(field, value[field]) for field in value.dtype.names]
+        if value.dtype.hasobject:
+            return list(enumerate(value.tolist() if value.ndim else [value.item()]))
+    return None
+
+
+def to_array(leaf: Any) -> NDArray[Any]:
+    """Return a leaf as a little-endian array in its own dtype. It may share the leaf's memory."""
+    import numpy as np
+
+    if is_torch_tensor(leaf):
+        from samerun.frameworks.torch.tensors import to_numpy
+
+        return to_numpy(leaf)
+    if isinstance(leaf, bytes | bytearray) and not is_array(leaf):
+        return np.frombuffer(leaf, np.uint8)
+    if _is_sparse(leaf):
+        leaf = leaf.toarray()
+    if not (is_array(leaf) or isinstance(leaf, bool | int | float | complex)):
+        raise TypeError(f"a {type(leaf).__name__} is not a tensor, number, string or nest of them")
+    array = np.asarray(leaf)
+    if array.dtype.hasobject or array.dtype.names:
+        raise TypeError(f"a {type(leaf).__name__} of dtype {array.dtype} holds no plain numbers")
+    if array.dtype.byteorder == ">":
+        return array.astype(array.dtype.newbyteorder("<"))
+    return array
+
+
+def _is_sparse(value: object) -> bool:
+    sparse = sys.modules.get("scipy.sparse")
+    return bool(sparse and hasattr(sparse, "issparse") and sparse.issparse(value))

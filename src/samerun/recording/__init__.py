@@ -1,0 +1,1 @@
+"""The active recording: steps, budget, background writing and the script launcher."""

@@ -1,0 +1,156 @@
+"""Handing entries to a writing thread, in bounded memory."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from samerun.errors import warn
+from samerun.recording.options import Keep
+from samerun.store import layout
+from samerun.store.documents import write_document
+from samerun.store.entry import Entry, Unobserved
+
+if TYPE_CHECKING:
+    from samerun.recording.writer import Writer
+    from samerun.store.dtypes import Array
+
+RING_BYTES = 64 * 2**20
+_SMALL_BYTES = 32 * 2**10
+_BATCH = 128
+_QUEUED_BATCHES = 8
+
+Job = Callable[[], None]
+
+
+class Ring:
+    """Reused memory for copies in flight. Fresh pages would cost more than the copy itself."""
+
+    def __init__(self) -> None:
+        import numpy as np
+
+        self._memory = np.empty(RING_BYTES, np.uint8)
+        self._taken: deque[int] = deque()
+        self._end = 0
+
+    def take(self, size: int) -> Array | None:
+        """Return `size` free bytes, or None if there is no room now."""
+        try:
+            oldest = self._taken[0]
+        except IndexError:
+            self._end, oldest = 0, -1
+        if self._end > oldest and self._end + size <= RING_BYTES:
+            start = self._end
+        elif self._end > oldest and size < oldest:
+            start = 0
+        elif self._end + size < oldest - 64:
+            start = self._end
+        else:
+            return None
+        self._taken.append(start)
+        self._end = start + size + -size % 64
+        return self._memory[start : start + size]
+
+    def give_back(self) -> None:
+        """Free the oldest piece."""
+        self._taken.popleft()
+
+
+class Background:
+    """Writes a rank's folder from a thread. After a failure it warns once and drops the rest.
+
+    Calls must not overlap; the recording's lock sees to that.
+    """
+
+    def __init__(self, home: Path, budget: int) -> None:
+        self._home, self._budget = home, budget
+        self._batch: list[Job] = []
+        self._queue: queue.Queue[list[Job] | None] = queue.Queue(_QUEUED_BATCHES)
+        self._failure: Exception | None = None
+        self._warned = False
+        self._thread = threading.Thread(target=self._work, name="samerun-writer", daemon=True)
+        self._thread.start()
+
+    @cached_property
+    def _writer(self) -> Writer:
+        # NumPy loads only now, so a script can still set its thread counts before it does.
+        from samerun.recording.writer import Writer
+
+        return Writer(self._home, self._budget)
+
+    @cached_property
+    def _ring(self) -> Ring:
+        return Ring()
+
+    def add(self, step: int, entry: Entry, array: Array | None, keep: Keep) -> None:
+        """Queue an entry. The caller may change `array` as soon as this returns."""
+        if self._failed():
+            return
+        add = partial(self._writer.add, step, entry)
+        if array is None or array.nbytes <= _SMALL_BYTES:
+            self._batch.append(partial(add, None if array is None else array.copy(), None, keep))
+            if len(self._batch) >= _BATCH:
+                self._send()
+        elif (room := self._ring.take(array.nbytes)) is not None:
+            copy = room.view(array.dtype).reshape(array.shape)
+            words = f"u{array.itemsize}" if array.itemsize in (1, 2, 4, 8) else array.dtype
+            copy.view(words)[...] = array.view(words)
+            self._send(partial(add, copy, None, keep), self._ring.give_back)
+        else:
+            # The thread is behind, or the tensor is huge: do its work here rather than wait,
+            # on the caller's own memory.
+            array = array if array.flags.c_contiguous else array.copy()
+            summary, budget = self._writer.summarise(array), self._writer.budget
+            if keep == "nothing" or (keep == "budget" and budget.spent):
+                self._send(partial(add, None, summary, keep))
+            else:
+                self._send(partial(add, array, summary, keep))
+                self._queue.join()
+
+    def end_step(self, step: int, unobserved: list[Unobserved], *, finished: bool) -> None:
+        """Write the step, and wait until it is on disk: a kill must lose no finished step."""
+        self._send(partial(self._writer.write_part, step, unobserved, ends_step=finished))
+        self._queue.join()
+        self._failed()
+
+    def close(self, cut_short: str | None, never_called: list[str]) -> None:
+        """Stop the thread and mark the end of the run."""
+        self._queue.put(None)
+        self._thread.join()
+        if self._failed():
+            cut_short = f"writing failed: {self._failure}"
+        parts = self._writer.parts if "_writer" in vars(self) else 0
+        try:
+            ending = layout.Ending(parts, cut_short, never_called)
+            write_document(self._home / layout.ENDING, ending)
+        except (OSError, UnicodeError) as error:
+            self._failure = self._failure or error
+            self._failed()
+
+    def _send(self, *jobs: Job) -> None:
+        batch, self._batch = [*self._batch, *jobs], []
+        self._queue.put(batch)
+
+    def _work(self) -> None:
+        while (batch := self._queue.get()) is not None:
+            try:
+                while batch and self._failure is None:
+                    batch.pop(0)()
+            except Exception as error:
+                self._failure = error.with_traceback(None)
+            batch.clear()
+            self._queue.task_done()
+
+    def _failed(self) -> bool:
+        if self._failure is not None and not self._warned:
+            self._warned = True
+            warn(
+                f"recording into {self._home.parent} has stopped: {self._failure}. "
+                "Finished steps are kept, and your program goes on."
+            )
+        return self._failure is not None

@@ -1,0 +1,50 @@
+"""Deciding which tensors are kept in full."""
+
+from pathlib import Path
+
+from samerun.store.dtypes import Array
+from samerun.store.tensor_store import TensorStore
+
+
+class Budget:
+    """Stores tensors until `size` bytes are spent. Activations have first claim.
+
+    Weights are seen before the activations that they produce, so within a step they are stored on
+    trial, and taken back when an activation needs the room.
+    """
+
+    def __init__(self, folder: Path, size: int) -> None:
+        self._activations = TensorStore(folder, "values")
+        self._weights = TensorStore(folder, "weights")
+        self._left = size
+        self._overflowed = False
+
+    @property
+    def spent(self) -> bool:
+        """Whether nothing new can be stored any more."""
+        return self._left <= 0 and self._overflowed
+
+    def locate(self, hash: str) -> str | None:
+        """Return the file with this content, if it is stored."""
+        return self._activations.locate(hash) or self._weights.locate(hash)
+
+    def offer(self, hash: str, array: Array, *, weight: bool, limited: bool) -> None:
+        """Store a tensor, unless it is there already, or is `limited` and does not fit."""
+        if self.locate(hash):
+            return
+        if limited:
+            if not weight and self._left < array.nbytes <= self._left + self._weights.fresh_bytes():
+                while self._left < array.nbytes:
+                    self._left += self._weights.drop_one()
+            if array.nbytes > self._left:
+                self._overflowed |= not weight
+                return
+            self._left -= array.nbytes
+        (self._weights if weight else self._activations).put(hash, array)
+
+    def flush(self) -> None:
+        """Make what is stored final. Once an activation has not fitted, later steps get digests."""
+        self._activations.flush()
+        self._weights.flush()
+        if self._overflowed:
+            self._left = 0

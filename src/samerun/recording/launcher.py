@@ -1,0 +1,126 @@
+"""Running a script under a recording, as `python` would run it."""
+
+import atexit
+import builtins
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import os
+import pkgutil
+import runpy
+import sys
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from samerun.errors import MissingError
+from samerun.recording.recording import Recording
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+@dataclass(frozen=True)
+class Program:
+    """A script or, with `is_module`, a module, and its arguments."""
+
+    target: str
+    arguments: Sequence[str] = ()
+    is_module: bool = False
+
+    def check(self) -> None:
+        """Raise if the program is not there, without running any of it."""
+        if not self.is_module:
+            if not os.path.exists(self.target):
+                raise MissingError(f"the script {self.target} does not exist")
+            return
+        top = self.target.partition(".")[0]
+        spec = top and (
+            importlib.machinery.PathFinder.find_spec(top, [os.getcwd()])
+            or importlib.util.find_spec(top)
+        )
+        for name in self.target.split(".")[1:]:
+            places = spec and spec.submodule_search_locations
+            spec = importlib.machinery.PathFinder.find_spec(name, list(places)) if places else None
+        if not spec:
+            raise MissingError(f"there is no module named {self.target}")
+
+    def run(self) -> None:
+        """Become the program: its `__main__`, `sys.argv` and `sys.path[0]` stay in place."""
+        main = sys.modules["__main__"] = types.ModuleType("__main__")
+        vars(main).update(__builtins__=builtins, __annotations__={})
+        sys.argv[:] = [self.target, *self.arguments]
+        path = os.path.abspath(self.target)
+        archive = not self.is_module and pkgutil.get_importer(path) is not None
+        folder = path if archive else os.path.dirname(os.path.realpath(path))
+        sys.path[: not sys.flags.safe_path] = [os.getcwd() if self.is_module else folder]
+        if self.is_module or archive:
+            # What `python -m` itself calls. The public functions undo their changes on return,
+            # which would break pickling in threads and exit handlers.
+            runpy._run_module_as_main("__main__" if archive else self.target, not archive)  # type: ignore[attr-defined]
+            return
+        loader = importlib.machinery.SourceFileLoader("__main__", path)
+        vars(main).update(__file__=path, __loader__=loader, __cached__=None)
+        exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+
+
+def launch(program: Program, recording: Recording) -> None:
+    """Run `program` in this process, which is to exit afterwards. Its exceptions pass through."""
+    failure: list[BaseException | None] = [None]
+    # Registered first, so it runs after the program's threads and exit handlers.
+    atexit.register(lambda: recording.__exit__(None, failure[0], None))
+    _after_import("torch", recording.watch_everything)
+    try:
+        program.run()
+    except BaseException as error:
+        failure[0] = error
+        sys.excepthook = _without_own_frames(sys.excepthook)
+        raise
+
+
+def _without_own_frames(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a traceback start at the program, and show none of the wrappers around its modules."""
+
+    def show(kind: type, error: BaseException, traceback: types.TracebackType | None) -> Any:
+        kept: list[types.TracebackType] = []
+        while traceback is not None:
+            code = traceback.tb_frame.f_code
+            if code is Program.run.__code__:
+                kept.clear()
+            elif not code.co_filename.startswith(_PACKAGE):
+                kept.append(traceback)
+            traceback = traceback.tb_next
+        for item in reversed(kept):
+            traceback = types.TracebackType(traceback, item.tb_frame, item.tb_lasti, item.tb_lineno)
+        return hook(kind, error.with_traceback(traceback), traceback)
+
+    return show
+
+
+def _after_import(name: str, action: Callable[[], None]) -> None:
+    """Call `action` once the program has imported `name`. Importing it first would take away the
+    program's chance to set environment variables."""
+
+    class Finder(importlib.abc.MetaPathFinder):
+        def find_spec(self, fullname: str, path: Any, target: Any = None) -> Any:
+            if fullname != name:
+                return None
+            others = (finder for finder in sys.meta_path if finder is not self)
+            spec = next(filter(None, (f.find_spec(fullname, path, target) for f in others)), None)
+            loader: Any = spec and spec.loader
+            if loader is not None:
+                execute = loader.exec_module
+
+                def exec_module(module: types.ModuleType) -> None:
+                    del loader.exec_module
+                    execute(module)
+                    sys.meta_path.remove(self)
+                    action()
+
+                loader.exec_module = exec_module
+            return spec
+
+    if name in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, Finder())

@@ -1,0 +1,68 @@
+"""What to record, checked before anything is written."""
+
+import operator
+import re
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from samerun.errors import UsageError
+from samerun.store.globs import Globs
+
+Level = Literal["auto", "full", "digest"]
+Keep = Literal["all", "budget", "nothing"]
+DEFAULT_BUDGET = 2 * 2**30
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `record` that choose entries, and which of them are kept in full."""
+
+    level: Level
+    budget: int
+    steps: Container[int] | None
+    include: Globs
+    exclude: Globs
+
+    def __post_init__(self) -> None:
+        if self.level not in ("auto", "full", "digest"):
+            raise UsageError(f"level must be 'auto', 'full' or 'digest', not {self.level!r}")
+
+    def wants(self, name: str) -> bool:
+        """Whether entries of this name are recorded."""
+        return (not self.include or name in self.include) and name not in self.exclude
+
+    def keep(self, step: int) -> Keep:
+        """Say which of a step's tensors are kept in full."""
+        if self.steps is not None:
+            return "all" if step in self.steps else "nothing"
+        return "all" if self.level == "full" else "budget" if self.level == "auto" else "nothing"
+
+
+def parse_size(size: float | str) -> int:
+    """Read a number of bytes such as 4096, "500MB" or "1.5 GiB". Units are powers of 1024."""
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?)\s*(?:([kmgt])i?)?b?", str(size).strip(), re.I)
+    if match is None:
+        raise UsageError(f"budget must be a size such as 500MB or 2GB, not {size!r}")
+    return int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower()))
+
+
+def parse_steps(steps: Iterable[int] | int | str | None) -> Container[int] | None:
+    """Read step numbers: a collection, one number, or text such as "3:5", "3:" or "0:100:10"."""
+    if steps is None or isinstance(steps, range):
+        return steps
+    if isinstance(steps, str):
+        if re.fullmatch(r"\d+(,\d+)*", steps):
+            return frozenset(map(int, steps.split(",")))
+        match = re.fullmatch(r"(\d*):(\d*)(?::([1-9]\d*))?", steps)
+        if match and (
+            span := range(int(match[1] or 0), int(match[2] or 2**62), int(match[3] or 1))
+        ):
+            return span
+        raise UsageError(
+            f"steps must be a step (3) or a span that is not empty (3:5), not {steps!r}"
+        )
+    try:
+        return frozenset(map(operator.index, steps if isinstance(steps, Iterable) else [steps]))
+    except TypeError:
+        raise UsageError(f"steps must be whole numbers, as in range(3, 5), not {steps!r}") from None

@@ -1,0 +1,239 @@
+"""A recording: numbering entries and steps."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from samerun.errors import StateError, UsageError, warn
+from samerun.frameworks.sink import Site
+from samerun.frameworks.values import Gap, leaves, loaded_type
+from samerun.recording import active
+from samerun.recording.background import Background
+from samerun.recording.leaves import fill, logged_precision, storable
+from samerun.recording.options import DEFAULT_BUDGET, Level, Options, parse_size, parse_steps
+from samerun.store import layout
+from samerun.store.entry import Entry, Kind, Unobserved
+from samerun.store.globs import Globs
+
+if TYPE_CHECKING:
+    from samerun.frameworks.torch.watcher import Watcher
+
+M = TypeVar("M")
+
+_LOGGED = Site()
+_HOLE = "(not recorded)"
+
+
+def record(
+    path: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    level: Level = "auto",
+    budget: int | str = DEFAULT_BUDGET,
+    steps: Iterable[int] | int | str | None = None,
+    include: Iterable[str] | str | None = None,
+    exclude: Iterable[str] | str | None = None,
+    eager: bool = False,
+) -> Recording:
+    """Return a recording into the folder `path`, to be used in a `with` block.
+
+    Args:
+        overwrite: Replace a run that is already there. Nothing else is ever replaced.
+        level: `full` keeps every tensor, `digest` only digests, and `auto` keeps tensors until
+            `budget` bytes are spent.
+        steps: Keep these steps in full, whatever the budget, and the others as digests.
+        include: Record only entries whose name matches one of these globs.
+        exclude: Leave out entries whose name matches one of these globs.
+        eager: Run compiled code eagerly, so that its inner modules are seen.
+    """
+    options = Options(level, parse_size(budget), parse_steps(steps), Globs(include), Globs(exclude))
+    layout.check_vacant(Path(path), overwrite)
+    return Recording(Path(path), options, overwrite, eager)
+
+
+class Recording:
+    """A run being recorded. `record` makes one."""
+
+    def __init__(self, path: Path, options: Options, overwrite: bool, eager: bool) -> None:
+        self.path = path.absolute()
+        self._options, self._overwrite, self._eager = options, overwrite, eager
+        self.wants = options.wants
+        self._lock = threading.RLock()
+        self._background: Background | None = None
+        self._watcher: Watcher | None = None
+        self._automatic = self._steps_itself = self._step_due = self._faulted = False
+        self._step = 0
+        self._start_step()
+
+    def __enter__(self) -> Self:
+        if active.current is not None:
+            raise StateError(f"{active.current.path} is being recorded; only one can be at a time")
+        self._step = 0
+        home = layout.claim(self.path, self._overwrite, rank=0)
+        self._background = Background(home, self._options.budget)
+        active.current = self
+        if self._eager and "torch" in sys.modules:
+            self._torch_watcher()
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._background is None:
+            return
+        clean = error is None or (isinstance(error, SystemExit) and error.code in (None, 0))
+        active.current = None
+        models = self._watcher.roster.models() if self._watcher else []
+        never_called = [model.name for model in models if not model.ever_called]
+        try:
+            if self._used:
+                self._end_step(finished=clean)
+        finally:
+            with self._lock:
+                background, self._background = self._background, None
+            self._stop_watching()
+            background.close(
+                None if clean else f"it ended with {type(error).__name__}", never_called
+            )
+
+    def watch(self, model: M, name: str | None = None) -> M:
+        """Record the inputs, outputs, weights and gradients of `model`'s modules; return it.
+
+        `name` tells several models apart. The default is `model`, `model_1` and so on, or the
+        class name for a model without parameters.
+        """
+        if self._background is None:
+            raise StateError("watch() works only inside the recording's `with` block")
+        if not isinstance(model, loaded_type("torch.nn", "Module")):
+            raise UsageError(f"watch() takes a torch.nn.Module, not a {type(model).__name__}")
+        self._torch_watcher().roster.watch(model, name)
+        return model
+
+    def log(self, name: str, value: object) -> None:
+        """Do what `samerun.log` does."""
+        in_step = self._watcher.precision if self._watcher else None
+        try:
+            for leaf_name, leaf in leaves(str(name), value):
+                if self.wants(leaf_name):
+                    self.add("value", _LOGGED, leaf_name, leaf, logged_precision(leaf, in_step))
+        except Exception as error:
+            self.fault(error)
+
+    def step(self) -> None:
+        """Do what `samerun.step` does."""
+        self._steps_itself = True
+        self._end_step(finished=True)
+
+    def watch_everything(self) -> None:
+        """Adopt each outermost module, and end steps after optimizers. Needs torch imported."""
+        self._automatic = True
+        if self._background is not None:
+            self._torch_watcher()
+
+    def disown(self) -> None:
+        """In a forked child: leave the folder to the parent. Takes no lock, as one may be held."""
+        self._background, self._lock = None, threading.RLock()
+        if self._watcher is not None:
+            self._watcher.disown()
+            self._watcher = None
+
+    # The rest serves the frameworks' watchers; see `Sink`.
+
+    def add(
+        self,
+        kind: Kind,
+        site: Site,
+        name: str,
+        leaf: object,
+        precision: str | None = None,
+        call: int = 0,
+        position: int | None = None,
+    ) -> None:
+        if not self.wants(name) and name != _HOLE:
+            return
+        entry = Entry(
+            kind=kind,
+            name=storable(name),
+            model=site.model,
+            module=site.module,
+            module_type=site.module_type,
+            caller=site.caller,
+            buffer=site.buffer,
+        )
+        array = fill(entry, leaf, precision)
+        with self._lock:
+            if self._background is not None:
+                entry.call = self._free_call((kind, site.model, entry.name), call)
+                entry.position = self.reserve() if position is None else position
+                self._used = True
+                self._background.add(self._step, entry, array, self._options.keep(self._step))
+
+    def reserve(self) -> int:
+        return next(self._positions)
+
+    def unobserved(self, model: str, name: str, reason: Any) -> None:
+        self._unobserved[Unobserved(model, storable(name), reason)] = None
+
+    def root_called(self) -> None:
+        if self._step_due and not self._steps_itself:
+            self._end_step(finished=True)
+
+    def optimizer_stepped(self, optimizer: object) -> None:
+        self._step_due = self._automatic
+
+    def fault(self, error: Exception) -> None:
+        reason = f"{type(error).__name__}: {error}"
+        if not self._faulted:
+            self._faulted = True
+            warn(
+                f"part of step {self._step} could not be recorded, and will be unchecked: {reason}"
+            )
+        self.add("value", _LOGGED, _HOLE, Gap(reason))
+
+    def _free_call(self, key: tuple[str, str | None, str], call: int) -> int:
+        """Return `call` or, if that is taken, the number after the highest so far."""
+        following, skipped = self._calls.get(key, (0, None))
+        if call < following and not (skipped and call in skipped):
+            call = following
+        if call > following:  # gradients arrive last call first
+            skipped = skipped or set()
+            skipped.update(range(following, call))
+        elif skipped:
+            skipped.discard(call)
+        self._calls[key] = (max(following, call + 1), skipped)
+        return call
+
+    def _start_step(self) -> None:
+        self._positions = itertools.count()
+        self._calls: dict[tuple[str, str | None, str], tuple[int, set[int] | None]] = {}
+        self._unobserved: dict[Unobserved, None] = {}
+        self._used = self._step_due = False
+
+    def _end_step(self, *, finished: bool) -> None:
+        if self._watcher is not None:
+            self._watcher.end_step()
+        with self._lock:
+            if self._background is not None:
+                self._background.end_step(self._step, list(self._unobserved), finished=finished)
+                self._step += 1
+                self._start_step()
+
+    def _torch_watcher(self) -> Watcher:
+        if self._watcher is None:
+            from samerun.frameworks.torch.watcher import Watcher
+
+            self._watcher = Watcher(self, eager=self._eager)
+        self._watcher.roster.automatic = self._automatic
+        return self._watcher
+
+    def _stop_watching(self) -> None:
+        if self._watcher is not None:
+            self._watcher.close()
+            self._watcher = None

@@ -1,0 +1,1 @@
+"""Views of comparisons and runs. They hold no logic of their own."""

@@ -1,0 +1,237 @@
+"""The terminal report: one screen, with the answer on its first line."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from samerun.comparison.result import DIFFERENCES, Comparison, Culprit, Finding, Region
+from samerun.report.wording import change, count, difference, entry_name, plain, short
+
+_SHOWN = 5
+_PHASES = {
+    "input": "input data",
+    "parameter": "initial weights",
+    "forward": "forward pass",
+    "backward": "backward pass",
+    "update": "weight update",
+    "structure": "model structure",
+}
+
+
+def render_text(comparison: Comparison) -> str:
+    """Return the report that `samerun diff` prints."""
+    sections = (_answer, _others, _totals, notes)
+    return "\n".join(line for section in sections for line in section(comparison))
+
+
+def lead_of(comparison: Comparison) -> Finding | None:
+    """Return the finding that a report leads with."""
+    return comparison.culprit.finding if comparison.culprit else comparison.first
+
+
+def headline(comparison: Comparison) -> str:
+    """Return the answer in one line, which starts with the verdict in capitals."""
+    counts, culprit, lead = comparison.counts, comparison.culprit, lead_of(comparison)
+    total = sum(counts.values())
+    if lead is not None:
+        rank = f", rank {lead.rank}" if any(f.rank for f in comparison.findings) else ""
+        start = f"DIFFERENT from step {lead.step}{rank}"
+        if culprit is None:
+            return f"{start}, in {entry_name(lead)}"
+        phase = _PHASES[culprit.cause]
+        phase = "weights" if culprit.cause == "parameter" and culprit.step else phase
+        return f"{start}, {phase}, in {_module(culprit)}"
+    if comparison.verdict == "identical":
+        return f"IDENTICAL: {count(total, 'entry matches', 'entries match')} bit for bit"
+    if comparison.verdict == "close":
+        return f"CLOSE: {count(total, 'entry is', 'entries are')} within tolerance"
+    if comparison.cut_short:
+        return (
+            "INCONCLUSIVE: no difference found, but the "
+            f"{next(iter(comparison.cut_short))} was cut short"
+        )
+    if not total:
+        return "INCONCLUSIVE: there was nothing to compare"
+    unchecked = count(counts["unchecked"], "entry", "entries")
+    return f"INCONCLUSIVE: no difference found, but {unchecked} could not be judged"
+
+
+def _module(culprit: Culprit) -> str:
+    name = culprit.module or culprit.model
+    if culprit.module and culprit.model != "model":
+        name = f"{culprit.model}: {name}"
+    kind = culprit.module_type
+    return plain(name, 90) + (f" ({plain(kind, 40)})" if kind and kind != name else "")
+
+
+def _answer(comparison: Comparison) -> Iterator[str]:
+    yield headline(comparison)
+    yield from (f"  {line}" for line in explanation(comparison))
+
+
+def explanation(comparison: Comparison) -> Iterator[str]:
+    """Yield the sentences that back up the headline."""
+    lead, culprit = lead_of(comparison), comparison.culprit
+    if lead is None:
+        yield from _without_difference(comparison)
+        return
+    how = difference(lead)
+    yield f"{_story(culprit)}: {how}." if culprit else f"{how[0].upper()}{how[1:]}."
+    if lead.index is not None and lead.reference and lead.candidate:
+        values = change(lead.reference.value, lead.candidate.value)
+        yield f"Worst at {list(lead.index)}: {values}" if lead.index else f"Value: {values}"
+    if where := _where(lead, comparison.region):
+        yield where
+    first = comparison.first
+    if culprit and first and lead.status == "close":
+        crossing = next(f for f in comparison.findings if f.status == "different")
+        yield (
+            "The error jumps here, and passes the limit at step "
+            f"{crossing.step} in {entry_name(crossing)}."
+        )
+    elif culprit and first and first != lead:
+        yield f"Earlier, at step {first.step}, {entry_name(first)}: {difference(first)}."
+
+
+def _story(culprit: Culprit) -> str:
+    found = culprit.finding
+    name = entry_name(found)
+    if culprit.cause == "structure":
+        return f"No number differs. {name}"
+    if culprit.cause == "input":
+        return f"It was given other data. {name}"
+    if culprit.cause == "parameter":
+        return f"It started with other weights. {name}"
+    if culprit.cause == "update":
+        return f"All agreed in step {culprit.step - 1}. After that step's update, {name} does not"
+    if found.kind == "input":
+        return f"Its own code passes something else on. {name}"
+    if found.kind == "gradient" and found.module == culprit.module:
+        return f"The forward pass agrees. What comes back from outside it, {name}, does not"
+    if culprit.cause == "backward":
+        return f"The gradient that reaches it agrees. The {name} does not"
+    output = "Its output" if found.name.endswith("output") and not found.call else name
+    parts = {"inputs": culprit.inputs, "weights": culprit.weights}
+    agreeing = {part: status for part, status in parts.items() if status in ("identical", "close")}
+    if not agreeing:
+        return f"{output} differs"
+    if set(agreeing.values()) == {"identical"}:
+        return f"Its {' and '.join(agreeing)} are identical. {output} is not"
+    return f"Its {' and '.join(agreeing)} agree. {output} does not"
+
+
+def _where(found: Finding, region: Region | None) -> str | None:
+    if region is None or found.reference is None or not found.mismatches:
+        return None
+    shape = found.reference.shape
+    elements = math.prod(shape)
+    if elements == 1:
+        return None
+    share = f"{found.mismatches:,} of {elements:,} elements"
+    fixed = [axis for axis, at in enumerate(region.index) if at is not None]
+    if not fixed:
+        return (
+            f"The error is {'everywhere' if found.mismatches > elements / 2 else 'scattered'}: "
+            f"{share}."
+        )
+    spot = ", ".join(":" if at is None else str(at) for at in region.index)
+    place = "slice"
+    if len(fixed) == sum(length > 1 for length in shape):
+        place = "element"
+    elif fixed == [len(shape) - 1]:
+        place = "column"
+    elif fixed == [0]:
+        place = "row" if found.kind.startswith("parameter") else "sample"
+    return f"The error sits in one {place}, [{spot}] of {list(shape)}; {share} differ."
+
+
+def _without_difference(comparison: Comparison) -> Iterator[str]:
+    close = [f for f in comparison.findings if f.status == "close" and f.reason != "noise"]
+    if close:
+        first, largest = close[0], max(close, key=lambda found: found.rel_l2 or 0)
+        yield f"First inexact: step {first.step}, {entry_name(first)}, {difference(first)}."
+        if largest is not first:
+            yield (
+                f"Largest error: step {largest.step}, {entry_name(largest)}, {difference(largest)}."
+            )
+    elif not any(comparison.counts.values()):
+        yield "Neither run has an entry. Call a torch module or samerun.log(), and check the globs."
+
+
+def _others(comparison: Comparison) -> Iterator[str]:
+    """Without a culprit each entry stands for itself, so the next few are worth a line."""
+    lead = lead_of(comparison)
+    if comparison.culprit is not None:
+        return
+    wanted = DIFFERENCES if lead else {"unchecked"}
+    rest = [f for f in comparison.findings if f.status in wanted and f is not lead]
+    rest = [found for found in rest if found.reason != "cut_short"]
+    if rest:
+        yield "Also" if lead else "Unchecked"
+    for found in rest[:_SHOWN]:
+        yield f"  step {found.step}, {entry_name(found)}: {difference(found)}"
+    if len(rest) > _SHOWN:
+        yield f"  and {len(rest) - _SHOWN:,} more; --json lists them all"
+
+
+def _totals(comparison: Comparison) -> Iterator[str]:
+    counts, before = Counter(comparison.counts), Counter(comparison.before)
+    if lead := lead_of(comparison):
+        after = counts - before - Counter([lead.status])
+        close = f" and {before['close']:,} close" if before["close"] else ""
+        parts = [
+            f"{before['identical']:,} identical{close} before it",
+            f"{after['different']:,} differ after it",
+            *(f"{counts[status]:,} {status}" for status in ("missing", "extra") if counts[status]),
+        ]
+    elif comparison.findings:
+        parts = [f"{counts['identical']:,} identical", f"{counts['close']:,} close"]
+    else:
+        return
+    yield f"{', '.join(parts)}, {counts['unchecked']:,} unchecked."
+
+
+def notes(comparison: Comparison) -> Iterator[str]:
+    """Yield what the verdict does not cover."""
+    counts, findings = comparison.counts, comparison.findings
+    for side, reason in comparison.cut_short.items():
+        yield f"The {side} was cut short: {plain(reason)}."
+    if (
+        counts["missing"]
+        and counts["extra"]
+        and not counts["identical"] + counts["close"] + counts["different"]
+    ):
+        yield "The runs have no entry name in common."
+    if comparison.rtol is not None or comparison.atol is not None:
+        yield f"Tolerance: rtol {short(comparison.rtol or 0)}, atol {short(comparison.atol or 0)}."
+    if noise := [found for found in findings if found.reason == "noise"]:
+        amount = count(len(noise), "entry was", "entries were")
+        yield f"{amount} set aside as rounding noise in a gradient, first {entry_name(noise[0])}."
+    lead = lead_of(comparison) or next((f for f in findings if f.reason == "near_limit"), None)
+    if lead is not None and lead.estimated:
+        yield (
+            "This rests on digests. For elements, record both runs with "
+            f"--steps {lead.step}:{lead.step + 1}."
+        )
+    elif lead is None and any(found.estimated for found in findings):
+        yield (
+            "Some errors are estimated from digests, which can miss a few slightly wrong elements."
+        )
+    yield from _unobserved(comparison)
+
+
+def _unobserved(comparison: Comparison) -> Iterator[str]:
+    reasons = {
+        "compiled": "inside compiled code (--eager looks inside)",
+        "not_called": "never called",
+        "outside": "called but not part of the model",
+        "not_data": "not data",
+        "none": "None in one run",
+    }
+    for reason, text in reasons.items():
+        items = [item for item in comparison.unobserved if item.reason == reason]
+        if items:
+            runs = {item.run for item in items}
+            where = f" in the {items[0].run}" if len(runs) == 1 and "both" not in runs else ""
+            more = f" and {len(items) - 1:,} more" if len(items) > 1 else ""
+            yield f"Unobserved{where}, {text}: {plain(items[0].name or items[0].model, 60)}{more}."

@@ -1,0 +1,91 @@
+"""How numbers and names read in every report."""
+
+import math
+
+from samerun.comparison.result import Finding, Side, Value
+
+KINDS = {
+    "gradient": "gradient of ",
+    "input_gradient": "gradient of ",
+    "parameter_gradient": "gradient of ",
+}
+
+
+def plain(text: str, width: int = 200) -> str:
+    """Make users' text fit for a terminal: no control characters, and no longer than `width`."""
+    if len(text) > width:
+        text = f"{text[: width // 2 - 2]}...{text[-(width // 2 - 1) :]}"
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def short(number: float) -> str:
+    """Give an error or a limit to two digits, as in 8.1e-4."""
+    if not math.isfinite(number) or not number:
+        return "0" if number == 0 else str(number)
+    if 0.01 <= abs(number) < 100:
+        return f"{number:.2g}" if abs(number) < 10 else f"{number:.0f}"
+    mantissa, exponent = f"{number:.1e}".split("e")
+    return f"{mantissa.removesuffix('.0')}e{int(exponent)}"
+
+
+def change(before: Value, after: Value) -> str:
+    """Give two values with just enough digits to tell them apart."""
+    if isinstance(before, float) and isinstance(after, float):
+        digits = next((n for n in range(4, 17) if f"{before:.{n}g}" != f"{after:.{n}g}"), 16) + 1
+        return f"{before:.{digits}g} -> {after:.{digits}g}"
+    return f"{plain(str(before), 60)} -> {plain(str(after), 60)}"
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    """Give "1 step" or "1,200 steps"."""
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def size(amount: float) -> str:
+    """Give a number of bytes, as in 1.5 GB."""
+    for unit in ("B", "KB", "MB", "GB"):
+        if amount < 1024:
+            return f"{amount:.0f} B" if unit == "B" else f"{amount:.1f} {unit}"
+        amount /= 1024
+    return f"{amount:.1f} TB"
+
+
+def entry_name(found: Finding) -> str:
+    """Name a finding's entry, as in "gradient of fc.output (call 1)"."""
+    call = f" (call {found.call})" if found.call else ""
+    return f"{KINDS.get(found.kind, '')}{plain(found.name, 90)}{call}"
+
+
+def holds(side: Side | None) -> str:
+    """Say what one run has for an entry, as in float32[4, 8]."""
+    if side is None:
+        return "nothing"
+    return f"{side.dtype}{list(side.shape)}" if side.dtype else plain(str(side.value), 60)
+
+
+def difference(found: Finding) -> str:
+    """Say in a few words how an entry differs."""
+    reference, candidate = found.reference, found.candidate
+    if found.reason == "cut_short":
+        return f"the {'candidate' if candidate is None else 'reference'} did not get this far"
+    if reference is None or candidate is None:
+        return f"only in the {'reference' if candidate is None else 'candidate'}"
+    if found.reason == "gap":
+        gap = reference if reference.dtype is None and reference.value else candidate
+        return f"not captured ({plain(str(gap.value), 120)})"
+    if found.reason in ("shape", "dtype", "constant"):
+        return f"{holds(reference)} -> {holds(candidate)}"
+    if found.reason == "nonfinite":
+        return "NaN or infinity on one side only"
+    if found.reason == "bits":
+        return "other bits"
+    if found.rel_l2 is None:
+        return "other contents"
+    error = f"relative error {'about ' if found.estimated else ''}{short(found.rel_l2)}"
+    if found.limit is None:
+        return error
+    if found.rel_l2 <= found.limit < (found.rel_max or 0):
+        error += f", but {short(found.rel_max or 0)} at the worst element"
+    return f"{error} (limit {short(found.limit)})"

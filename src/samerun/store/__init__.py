@@ -1,0 +1,1 @@
+"""Entries, digests and the files that hold them."""

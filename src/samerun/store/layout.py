@@ -1,0 +1,106 @@
+"""The run folder's names and documents. docs/format.md describes them for other readers."""
+
+import re
+import shutil
+from pathlib import Path
+
+import msgspec
+
+from samerun.errors import FormatError, MissingError, OccupiedError
+from samerun.store.documents import read_json, replacing
+from samerun.store.entry import Count, Entry, FileName, Unobserved
+
+FORMAT_VERSION = 1
+MANIFEST = "samerun.json"
+ENDING = "end.json"
+RANK_FOLDER = re.compile(r"rank-(\d{1,9})")
+PART_FILE = re.compile(r"(\d{8,18})-step(\d{1,18})-(\d{1,9})\.json")
+PART_ENTRIES = 20_000
+
+
+class Manifest(msgspec.Struct):
+    """Says what a folder is. It has no checksum, so that any version can read the version."""
+
+    format_version: int
+    kind: str = ""
+
+
+class Part(msgspec.Struct, omit_defaults=True):
+    """Up to `PART_ENTRIES` entries of one step."""
+
+    entries: list[Entry]
+    files: dict[FileName, Count]
+    """The size of every file that the entries use."""
+    sketches: FileName | None = None
+    unobserved: list[Unobserved] = []
+    ends_step: bool = False
+
+
+class Ending(msgspec.Struct, omit_defaults=True):
+    """Written last. `cut_short` is the reason where the program did not finish cleanly."""
+
+    parts: Count
+    cut_short: str | None = None
+    never_called: list[str] = []
+
+
+def part_name(number: int, step: int, index: int) -> str:
+    """Name the `number`th part of a rank, which is the `index`th of its step."""
+    return f"{number:08d}-step{step}-{index}.json"
+
+
+def check_manifest(folder: Path, kind: str) -> None:
+    """Raise unless `folder` is a samerun folder of this kind and a readable version."""
+    if not folder.exists():
+        raise MissingError(f"{folder} does not exist")
+    if not (folder / MANIFEST).is_file():
+        raise FormatError(f"{folder} is not a samerun {kind}: it has no {MANIFEST}")
+    manifest = read_json(folder / MANIFEST, Manifest)
+    if manifest.format_version > FORMAT_VERSION:
+        raise FormatError(
+            f"{folder} was written in format {manifest.format_version}; "
+            f"this samerun reads format {FORMAT_VERSION}. Upgrade samerun."
+        )
+    if manifest.format_version < 1 or manifest.kind != kind:
+        raise FormatError(f"{folder} is not a samerun {kind}: its {MANIFEST} says otherwise")
+
+
+def write_manifest(folder: Path, kind: str) -> None:
+    """Mark `folder` as samerun's."""
+    with replacing(folder / MANIFEST) as temporary:
+        temporary.write_bytes(msgspec.json.encode(Manifest(FORMAT_VERSION, kind)) + b"\n")
+
+
+def check_vacant(folder: Path, overwrite: bool) -> None:
+    """Raise unless a run may be recorded into `folder`."""
+    if folder.exists() and not folder.is_dir():
+        raise OccupiedError(f"{folder} is a file; a run needs a folder")
+    if not folder.exists() or not any(folder.iterdir()):
+        return
+    try:
+        check_manifest(folder, "run")
+    except FormatError as error:
+        raise OccupiedError(f"{folder} is not empty and will not be replaced: {error}") from None
+    if not overwrite:
+        raise OccupiedError(
+            f"{folder} is not empty: it holds a run. Pass --overwrite "
+            "(overwrite=True) to replace it."
+        )
+
+
+def claim(folder: Path, overwrite: bool, rank: int) -> Path:
+    """Make `folder` an empty run, and return the rank's folder. Other files in it are left."""
+    check_vacant(folder, overwrite)
+    folder.mkdir(parents=True, exist_ok=True)
+    for child in folder.iterdir():
+        if RANK_FOLDER.fullmatch(child.name):
+            shutil.rmtree(child)
+    write_manifest(folder, "run")
+    home = folder / f"rank-{rank}"
+    try:
+        home.mkdir()
+    except FileExistsError:
+        raise OccupiedError(f"{folder} is being recorded by another process") from None
+    (home / "steps").mkdir()
+    (home / "tensors").mkdir()
+    return home

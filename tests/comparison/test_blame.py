@@ -1,0 +1,188 @@
+import pytest
+import torch
+from models import Net, ScaleGradient, batch, train
+from torch import nn
+
+import samerun
+
+
+def blamed(reference, candidate, **options):
+    culprit = samerun.compare(reference, candidate, **options).culprit
+    return culprit.step, culprit.module, culprit.cause
+
+
+def other_data(model):
+    train(model, data=lambda step: batch(step + (step == 2)))
+
+
+def other_weights(model):
+    model.blocks[1].right.weight.data[2] *= 1.01
+    train(model)
+
+
+def other_eps(model):
+    model.blocks[1].norm.eps = 1e-2
+    train(model)
+
+
+def other_glue(model):
+    model.blocks[0].scale = 0.6
+    train(model)
+
+
+def other_backward(model):
+    left = model.blocks[1].left
+    left.forward = lambda x: nn.Linear.forward(left, ScaleGradient.apply(x, 1.1))
+    train(model)
+
+
+def hooked_backward(model):
+    def scale(_, __, output):
+        output.register_hook(lambda gradient: gradient * 1.1)
+
+    model.blocks[0].right.register_forward_hook(scale)
+    train(model)
+
+
+def other_update(model):
+    special = list(model.blocks[1].left.parameters())
+    rest = [p for p in model.parameters() if all(p is not q for q in special)]
+    groups = [{"params": rest}, {"params": special, "lr": 1.1e-2}]
+    train(model, optimizer=torch.optim.AdamW(groups, lr=1e-2))
+
+
+@pytest.mark.parametrize("level", ["full", "digest"])
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        (other_data, (2, "", "input")),
+        (other_weights, (0, "blocks.1.right", "parameter")),
+        (other_eps, (0, "blocks.1.norm", "forward")),
+        (other_glue, (0, "blocks.0", "forward")),
+        (other_backward, (0, "blocks.1.left", "backward")),
+        (hooked_backward, (0, "blocks.0.right", "backward")),
+        (other_update, (1, "blocks.1.left", "update")),
+    ],
+)
+def test_each_cause_is_blamed_on_its_module(watched, fault, expected, level):
+    assert (
+        blamed(watched(Net(), train, level=level), watched(Net(), fault, level=level)) == expected
+    )
+
+
+def test_bfloat16_weights_times_minus_100(watched):
+    def run(factor):
+        torch.manual_seed(0)
+        model = nn.Linear(4, 4).bfloat16()
+        model.weight.data *= factor
+        return watched(model, lambda m: m(batch().bfloat16()))
+
+    assert blamed(run(1), run(-100)) == (0, "", "parameter")
+
+
+def test_a_fused_gelu_is_not_different(watched):
+    class Gelu(nn.Module):
+        def forward(self, x):
+            return 0.5 * x * (1 + torch.erf(x / 2**0.5))
+
+    def run(activation):
+        model = Net()
+        model.blocks[0].act = activation
+        return watched(model, train)
+
+    assert samerun.compare(run(Gelu()), run(nn.GELU())).verdict == "close"
+
+
+def test_an_added_identity_does_not_hide_the_fault(watched):
+    def model():
+        net = Net()
+        net.embed.extra = nn.Identity()
+        net.embed.register_forward_hook(lambda module, _, output: module.extra(output))
+        return net
+
+    reference = watched(Net(), train)
+
+    assert blamed(reference, watched(model(), train)) == (0, "embed.extra", "structure")
+    assert blamed(reference, watched(model(), other_eps)) == (0, "blocks.1.norm", "forward")
+
+
+class Scale(nn.Module):
+    def __init__(self, factor=1.0, shift=0.0):
+        super().__init__()
+        self.factor, self.shift = factor, shift
+
+    def forward(self, x):
+        return x * self.factor - self.shift
+
+
+def test_the_culprit_is_where_the_error_jumps(watched):
+    def run(factor):
+        chain = nn.Sequential(Scale(), Scale(factor), *(Scale(2, 1) for _ in range(6)))
+        return watched(chain, lambda m: m(1 + batch() * 1e-3))
+
+    result = samerun.compare(run(1), run(1 + 3e-6))
+
+    assert (result.first.module, result.culprit.module) == ("3", "1")
+    assert "The error jumps here" in str(result)
+
+
+def test_earlier_rounding_is_not_the_culprit(watched):
+    def run(first, last):
+        return watched(nn.Sequential(Scale(first), Scale(), Scale(last)), lambda m: m(batch()))
+
+    assert blamed(run(1, 1), run(1 + 2e-7, 1.001)) == (0, "2", "forward")
+
+
+def test_logged_values_have_no_culprit(logged):
+    assert samerun.compare(logged(1), logged(2)).culprit is None
+
+
+def test_tolerance_follows_the_coarsest_dtype_that_fed_the_entry(watched):
+    def program(autocast, nudge=1.0):
+        def run(model):
+            with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+                loss = model(batch()).float().pow(2).mean()
+            samerun.log("loss", [loss, loss.item(), loss.detach()])
+            samerun.log("own", torch.ones(3, requires_grad=True) * nudge)
+
+        return run
+
+    reference = watched(Net(), program(False))
+
+    assert samerun.compare(reference, watched(Net(), program(True))).verdict == "close"
+    assert samerun.compare(reference, watched(Net(), program(True, 1.001))).first.name == "own"
+
+
+class Reordered(nn.Linear):
+    def forward(self, x):
+        return (x.unsqueeze(-2) * self.weight).flip(-1).sum(-1) + self.bias
+
+
+def normalised(watched, linear, level, after_step=lambda model: None):
+    torch.manual_seed(0)
+    model = nn.Sequential(linear(4, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 2))
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+    optimizer.register_step_post_hook(lambda *_: after_step(model))
+    data = [torch.randn(64, 4) for _ in range(3)]
+    return watched(model, lambda m: train(m, 3, optimizer, data.__getitem__), level=level)
+
+
+@pytest.mark.parametrize("level", ["full", "digest"])
+def test_a_gradient_of_pure_noise_is_set_aside(watched, level):
+    runs = normalised(watched, nn.Linear, level), normalised(watched, Reordered, level)
+
+    result = samerun.compare(*runs)
+
+    assert result.verdict == "close"
+    noise = {(found.kind, found.name) for found in result.findings if found.reason == "noise"}
+    assert {("parameter_gradient", "0.bias"), ("parameter", "0.bias")} <= noise
+    assert "set aside" in str(result)
+    assert samerun.compare(*runs, rtol=1e-5).verdict == "different"
+
+
+@pytest.mark.parametrize("level", ["full", "digest"])
+def test_noise_does_not_excuse_a_real_change(watched, level):
+    reference = normalised(watched, nn.Linear, level)
+    candidate = normalised(watched, Reordered, level, lambda model: model[0].bias.data.add_(0.1))
+
+    assert blamed(reference, candidate) == (1, "0", "update")

@@ -1,0 +1,92 @@
+import itertools
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import samerun
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Return a new path for a run at each call."""
+    numbers = itertools.count()
+    return lambda: tmp_path / f"run{next(numbers)}"
+
+
+@pytest.fixture
+def logged(folder):
+    """Record one step for each value, logged as `x`, and return the run's path."""
+
+    def record(*values, **options):
+        with samerun.record(folder(), **options) as run:
+            for value in values:
+                samerun.log("x", value)
+                samerun.step()
+        return run.path
+
+    return record
+
+
+@pytest.fixture
+def watched(folder):
+    """Record `program(model)` with the model watched, and return the run's path."""
+
+    def record(model, program, **options):
+        with samerun.record(folder(), **options) as run:
+            run.watch(model)
+            program(model)
+        return run.path
+
+    return record
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Run Python in the test's folder."""
+
+    def run(*words, env=(), **options):
+        return subprocess.run(
+            [sys.executable, *map(str, words)],
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            timeout=600,
+            env={**os.environ, **dict(env)},
+            **options,
+        )
+
+    return run
+
+
+@pytest.fixture
+def cli(python):
+    """Run the command in the test's folder."""
+    return lambda *words, **options: python("-m", "samerun", *words, **options)
+
+
+@pytest.fixture
+def script(tmp_path):
+    """Write a Python file into the test's folder."""
+
+    def write(source, name="script.py"):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(source), encoding="utf-8")
+        return path
+
+    return write

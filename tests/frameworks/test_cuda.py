@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+import torch
+from models import Net, arrays, batch, train
+from torch import nn
+
+import samerun
+
+pytestmark = [
+    pytest.mark.cuda,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device"),
+]
+
+
+def train_on_gpu(model):
+    return train(model, data=lambda step: batch(step).cuda())
+
+
+def test_recording_changes_no_bit_and_a_fault_is_found(watched):
+    losses = train_on_gpu(Net().cuda())
+    reference = watched(Net().cuda(), lambda model: losses.extend(train_on_gpu(model)))
+    faulty = Net().cuda()
+    faulty.blocks[1].norm.eps = 1e-2
+
+    assert losses[:3] == losses[3:]
+    assert samerun.compare(reference, watched(Net().cuda(), train_on_gpu)).verdict == "identical"
+    assert (
+        samerun.compare(reference, watched(faulty, train_on_gpu)).culprit.module == "blocks.1.norm"
+    )
+    assert samerun.compare(reference, watched(Net(), train)).verdict == "close"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.bool])
+@pytest.mark.parametrize("size", [3, 600, 6000])
+def test_values_read_back_though_they_are_overwritten_at_once(folder, dtype, size):
+    tensor = torch.randn(size, size, device="cuda").to(dtype).t()
+    expected = tensor.cpu().contiguous().view(torch.uint8).numpy().tobytes()
+    with samerun.record(folder()) as run:
+        samerun.log("x", tensor)
+        tensor.copy_(torch.zeros(size, size, device="cuda"))
+
+    assert samerun.load(run.path).entries[0].array().tobytes() == expected
+
+
+def test_tf32_convolutions_get_their_own_tolerance(watched):
+    torch.manual_seed(0)
+    conv, images = nn.Conv2d(64, 64, 3), torch.randn(8, 64, 32, 32)
+    on_cpu = watched(conv, lambda model: model(images))
+    on_gpu = watched(conv.cuda(), lambda model: model(images.cuda()))
+
+    assert samerun.compare(on_cpu, on_gpu).verdict == "close"
+
+
+def test_cuda_graphs_can_be_captured_while_recording(watched):
+    def program(model):
+        x, graph = batch().cuda(), torch.cuda.CUDAGraph()
+        with torch.no_grad():
+            model(x)
+            with torch.cuda.graph(graph):
+                results.append(model(x))
+        graph.replay()
+
+    results = []
+    run = watched(Net().cuda(), program)
+
+    np.testing.assert_allclose(arrays(run, "output")["output"], results[0].cpu(), atol=1e-6)
