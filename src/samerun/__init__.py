@@ -13,7 +13,14 @@ if TYPE_CHECKING:
     from samerun.comparison.compare import compare
     from samerun.comparison.result import Comparison, Culprit, Finding
     from samerun.recording.recording import Recording, record
+    from samerun.report.html import render_html
     from samerun.report.text import render_text
+    from samerun.setup.changes import Change
+    from samerun.setup.describe import describe
+    from samerun.setup.models import InputSpec, trace_model
+    from samerun.setup.splits import split
+    from samerun.setup.traceable import traceable
+    from samerun.store.description import Setup, Table
     from samerun.store.entry import Entry
     from samerun.store.run import Run, load
 
@@ -30,23 +37,41 @@ _HOMES = {
     "Entry": "store.entry",
     "Run": "store.run",
     "load": "store.run",
+    "describe": "setup.describe",
+    "traceable": "setup.traceable",
+    "trace_model": "setup.models",
+    "InputSpec": "setup.models",
+    "split": "setup.splits",
+    "Setup": "store.description",
+    "Table": "store.description",
+    "Change": "setup.changes",
+    "render_html": "report.html",
 }
 
 __all__ = [
+    "Change",
     "Comparison",
     "Culprit",
     "Entry",
     "Finding",
+    "InputSpec",
     "Recording",
     "Run",
     "SamerunError",
     "SamerunWarning",
+    "Setup",
+    "Table",
     "compare",
+    "describe",
     "load",
     "log",
     "record",
+    "render_html",
     "render_text",
+    "split",
     "step",
+    "trace_model",
+    "traceable",
 ]
 
 

@@ -16,6 +16,7 @@ from samerun.comparison.pairing import Pair, observed, pair_step
 from samerun.comparison.region import locate
 from samerun.comparison.result import DIFFERENCES, Comparison, Finding, Unseen, Verdict
 from samerun.comparison.tolerance import Rule
+from samerun.setup.changes import Focus, changes
 from samerun.store.entry import Unobserved
 from samerun.store.globs import Globs
 from samerun.store.run import Run, Step, open_run
@@ -150,9 +151,13 @@ class Comparer:
             verdict = "different"
         elif counts["unchecked"] or cut_short or not any(counts.values()):
             verdict = "inconclusive"
+        culprit = lead.culprit if lead else None
+        focus = Focus(culprit.model, culprit.module, culprit.cause) if culprit else None
+        described = reference.setup.tables and candidate.setup.tables
         return Comparison(
             verdict=verdict,
-            culprit=lead.culprit if lead else None,
+            culprit=culprit,
+            setup=changes(reference.setup, candidate.setup, focus) if described else (),
             first=next((f for f in self._findings if f.status in DIFFERENCES), None),
             first_inexact=next(iter(self._findings), None),
             counts=counts,

@@ -7,6 +7,7 @@ from typing import Literal
 
 import msgspec
 
+from samerun.setup.changes import Change
 from samerun.store.entry import Kind
 
 Verdict = Literal["identical", "close", "different", "inconclusive"]
@@ -113,6 +114,7 @@ class Comparison:
     first_inexact: Finding | None
     counts: dict[str, int]
     findings: tuple[Finding, ...] = field(repr=False)
+    setup: tuple[Change, ...] = field(default=(), repr=False)
     reference: str = ""
     candidate: str = ""
     exact: bool = False

@@ -43,5 +43,11 @@ class Sink(Protocol):
     def optimizer_stepped(self, optimizer: object) -> None:
         """An optimizer has finished a step."""
 
+    def first_call(self, name: str, model: object, arguments: dict[str, Any]) -> None:
+        """A watched model, or a part of it, is about to be called for the first time."""
+
+    def notice(self, role: str, obj: object) -> bool:
+        """The program uses this optimizer, scheduler or loader. Return whether that is news."""
+
     def fault(self, error: Exception) -> None:
         """The watcher failed, so the step may have a hole that a diff must not pass over."""

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import enum
 import os
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from samerun.errors import UsageError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -122,3 +125,28 @@ def to_array(leaf: Any) -> NDArray[Any]:
 def _is_sparse(value: object) -> bool:
     sparse = sys.modules.get("scipy.sparse")
     return bool(sparse and hasattr(sparse, "issparse") and sparse.issparse(value))
+
+
+def map_leaves(
+    function: Callable[[Any], Any], value: Any, leaf_type: Any = (), depth: int = 0
+) -> Any:
+    """Return `value` with `function` applied to its leaves, in containers of the same types."""
+    if depth > MAX_DEPTH:
+        raise UsageError(f"the value is nested more than {MAX_DEPTH} deep, or contains itself")
+    plain = isinstance(value, leaf_type) or is_array(value) or isinstance(value, set | frozenset)
+    items = None if plain else children(value)
+    if items is None:
+        return function(value)
+    mapped = [(key, map_leaves(function, item, leaf_type, depth + 1)) for key, item in items]
+    if isinstance(value, list | tuple | deque):
+        make = getattr(type(value), "_make", type(value))
+        return make([item for _, item in mapped])
+    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
+        return dict(mapped)
+    result = copy.copy(value)
+    for key, item in mapped:
+        if isinstance(result, MutableMapping):
+            result[key] = item
+        else:
+            object.__setattr__(result, key, item)
+    return result

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from samerun.errors import warn
 from samerun.recording.options import Keep
 from samerun.store import layout
+from samerun.store.description import Setup, storable
 from samerun.store.documents import write_document
 from samerun.store.entry import Entry, Unobserved
 
@@ -112,6 +113,14 @@ class Background:
                 self._send(partial(add, array, summary, keep))
                 self._queue.join()
 
+    def do(self, job: Job) -> None:
+        """Have the thread do other slow work."""
+        self._send(job)
+
+    def write_setup(self, setup: Setup) -> None:
+        """Store the setup, in place of an earlier one."""
+        self._send(partial(write_document, self._home / layout.SETUP, storable(setup)))
+
     def end_step(self, step: int, unobserved: list[Unobserved], *, finished: bool) -> None:
         """Write the step, and wait until it is on disk: a kill must lose no finished step."""
         self._send(partial(self._writer.write_part, step, unobserved, ends_step=finished))
@@ -126,7 +135,9 @@ class Background:
             cut_short = f"writing failed: {self._failure}"
         parts = self._writer.parts if "_writer" in vars(self) else 0
         try:
-            ending = layout.Ending(parts, cut_short, never_called)
+            ending = layout.Ending(
+                parts, cut_short, never_called, (self._home / layout.SETUP).exists()
+            )
             write_document(self._home / layout.ENDING, ending)
         except (OSError, UnicodeError) as error:
             self._failure = self._failure or error

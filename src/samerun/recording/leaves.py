@@ -6,8 +6,11 @@ import enum
 import os
 from typing import TYPE_CHECKING, Any
 
+import xxhash
+
 from samerun.frameworks import values
 from samerun.frameworks.precision import coarser
+from samerun.setup import secrets
 from samerun.store.entry import Entry
 
 if TYPE_CHECKING:
@@ -31,7 +34,7 @@ def fill(entry: Entry, leaf: Any, precision: str | None) -> Array | None:
         if leaf is None:
             entry.constant = ("none", "")
         elif isinstance(leaf, str):
-            entry.constant = ("str", storable(str(leaf)))
+            entry.constant = ("str", _masked(entry.name, storable(str(leaf))))
         elif isinstance(leaf, int) and not -(2**63) <= leaf < 2**64:
             entry.constant = ("int", hex(leaf))
         elif isinstance(leaf, values.Gap):
@@ -47,8 +50,16 @@ def fill(entry: Entry, leaf: Any, precision: str | None) -> Array | None:
                 entry.precision = precision
             return array
     except Exception as error:
-        entry.gap = storable(f"{type(error).__name__}: {error}".splitlines()[0][:200])
+        entry.gap = secrets.mask_text(storable(f"{type(error).__name__}: {error}".splitlines()[0]))[
+            :200
+        ]
     return None
+
+
+def _masked(name: str, text: str) -> str:
+    """Mask secrets, and keep enough of a hash that two texts never pass for the same."""
+    masked = secrets.MASK if secrets.is_secret(name, text) else secrets.mask_text(text)
+    return text if masked == text else f"{masked} #{xxhash.xxh32_hexdigest(text.encode())}"
 
 
 def logged_precision(leaf: Any, in_step: str | None) -> str | None:

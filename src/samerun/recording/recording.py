@@ -16,9 +16,11 @@ from samerun.frameworks.sink import Site
 from samerun.frameworks.values import Gap, leaves, loaded_type
 from samerun.recording import active
 from samerun.recording.background import Background
+from samerun.recording.inventory import Inventory
 from samerun.recording.leaves import fill, logged_precision, storable
 from samerun.recording.options import DEFAULT_BUDGET, Level, Options, parse_size, parse_steps
 from samerun.store import layout
+from samerun.store.description import ENVIRONMENT
 from samerun.store.entry import Entry, Kind, Unobserved
 from samerun.store.globs import Globs
 
@@ -69,7 +71,7 @@ class Recording:
         self._background: Background | None = None
         self._watcher: Watcher | None = None
         self._automatic = self._steps_itself = self._step_due = self._faulted = False
-        self._step = 0
+        self._step = self._setup_step = 0
         self._start_step()
 
     def __enter__(self) -> Self:
@@ -78,6 +80,8 @@ class Recording:
         self._step = 0
         home = layout.claim(self.path, self._overwrite, rank=0)
         self._background = Background(home, self._options.budget)
+        self._inventory = Inventory(self.path)
+        self._background.do(self._inventory.read_git)
         active.current = self
         if self._eager and "torch" in sys.modules:
             self._torch_watcher()
@@ -93,9 +97,14 @@ class Recording:
         models = self._watcher.roster.models() if self._watcher else []
         never_called = [model.name for model in models if not model.ever_called]
         try:
+            for model in models:
+                if not model.ever_called and (root := model.root()) is not None:
+                    self._inventory.add_model(model.name, root, None)
             if self._used:
                 self._end_step(finished=clean)
+            self._write_setup()
         finally:
+            self._inventory.close()
             with self._lock:
                 background, self._background = self._background, None
             self._stop_watching()
@@ -116,10 +125,20 @@ class Recording:
         self._torch_watcher().roster.watch(model, name)
         return model
 
+    def describe(self, **objects: object) -> None:
+        """Add objects to the run's setup, as they are now, under these names."""
+        if self._background is None:
+            raise StateError("describe() works only inside the recording's `with` block")
+        if ENVIRONMENT in objects:
+            raise UsageError(f"the name {ENVIRONMENT!r} is taken; choose another")
+        for name, obj in objects.items():
+            self._inventory.add(name, obj)
+
     def log(self, name: str, value: object) -> None:
         """Do what `samerun.log` does."""
         in_step = self._watcher.precision if self._watcher else None
         try:
+            self._inventory.note_numerics()
             for leaf_name, leaf in leaves(str(name), value):
                 if self.wants(leaf_name):
                     self.add("value", _LOGGED, leaf_name, leaf, logged_precision(leaf, in_step))
@@ -140,6 +159,7 @@ class Recording:
     def disown(self) -> None:
         """In a forked child: leave the folder to the parent. Takes no lock, as one may be held."""
         self._background, self._lock = None, threading.RLock()
+        self._inventory.close()
         if self._watcher is not None:
             self._watcher.disown()
             self._watcher = None
@@ -188,6 +208,12 @@ class Recording:
     def optimizer_stepped(self, optimizer: object) -> None:
         self._step_due = self._automatic
 
+    def first_call(self, name: str, model: object, arguments: dict[str, Any]) -> None:
+        self._inventory.add_model(name, model, arguments)
+
+    def notice(self, role: str, obj: object) -> bool:
+        return self._background is not None and self._inventory.notice(role, obj)
+
     def fault(self, error: Exception) -> None:
         reason = f"{type(error).__name__}: {error}"
         if not self._faulted:
@@ -221,9 +247,20 @@ class Recording:
             self._watcher.end_step()
         with self._lock:
             if self._background is not None:
+                # Less and less often, since a program may build something new in every step.
+                if self._inventory.changed and self._step >= 2 * self._setup_step:
+                    self._write_setup()
                 self._background.end_step(self._step, list(self._unobserved), finished=finished)
                 self._step += 1
                 self._start_step()
+
+    def _write_setup(self) -> None:
+        assert self._background is not None
+        self._setup_step = self._step
+        try:
+            self._background.write_setup(self._inventory.setup())
+        except Exception as error:
+            warn(f"the setup of {self.path} could not be described: {error!r}")
 
     def _torch_watcher(self) -> Watcher:
         if self._watcher is None:

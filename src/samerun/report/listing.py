@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator
 
+from samerun.report.setup_text import render_setup
 from samerun.report.wording import count, plain, size
 from samerun.store.dtypes import by_name
 from samerun.store.entry import Entry
@@ -42,6 +43,9 @@ def render_listing(run: Run, steps: Container[int] | None, include: Globs) -> It
         yield f"  {plain(name)}: not called"
     for item in run.unobserved:
         yield f"  {plain(item.name or item.model)}: {item.reason.replace('_', ' ')}"
+    if run.setup.tables and steps is None and not include:
+        yield "setup"
+        yield from (f"  {line}" for line in render_setup(run.setup))
 
 
 def _table(entries: list[Entry]) -> list[str]:

@@ -5,7 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from samerun.comparison.result import DIFFERENCES, Comparison, Culprit, Finding, Region
+from samerun.report.setup_text import render_changes, render_setup
 from samerun.report.wording import change, count, difference, entry_name, plain, short
+from samerun.store.description import Setup
 
 _SHOWN = 5
 _PHASES = {
@@ -18,10 +20,18 @@ _PHASES = {
 }
 
 
-def render_text(comparison: Comparison) -> str:
-    """Return the report that `samerun diff` prints."""
-    sections = (_answer, _others, _totals, notes)
-    return "\n".join(line for section in sections for line in section(comparison))
+def render_text(result: Comparison | Setup) -> str:
+    """Return the report that `samerun diff` prints, or a setup's tables."""
+    if isinstance(result, Setup):
+        return "\n".join(render_setup(result))
+    sections = (_answer, _why, _others, _totals, notes)
+    return "\n".join(line for section in sections for line in section(result))
+
+
+def _why(comparison: Comparison) -> Iterator[str]:
+    if comparison.setup:
+        yield "Why, probably" if comparison.first else "The setup differs"
+        yield from render_changes(comparison.setup)
 
 
 def lead_of(comparison: Comparison) -> Finding | None:

@@ -13,6 +13,7 @@ from samerun.store.entry import Count, Entry, FileName, Unobserved
 FORMAT_VERSION = 1
 MANIFEST = "samerun.json"
 ENDING = "end.json"
+SETUP = "setup.json"
 RANK_FOLDER = re.compile(r"rank-(\d{1,9})")
 PART_FILE = re.compile(r"(\d{8,18})-step(\d{1,18})-(\d{1,9})\.json")
 PART_ENTRIES = 20_000
@@ -42,6 +43,7 @@ class Ending(msgspec.Struct, omit_defaults=True):
     parts: Count
     cut_short: str | None = None
     never_called: list[str] = []
+    has_setup: bool = False
 
 
 def part_name(number: int, step: int, index: int) -> str:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from samerun.errors import FormatError
 from samerun.store import dtypes, layout
+from samerun.store.description import Setup
 from samerun.store.digest import sketch_dtype, summarise
 from samerun.store.documents import read_document
 from samerun.store.dtypes import Array
@@ -53,6 +54,11 @@ class Run(ABC):
         return steps[at : at + 1] == [step]
 
     @property
+    def setup(self) -> Setup:
+        """What the run built, and its environment."""
+        return Setup()
+
+    @property
     def complete(self) -> bool:
         """False if the run was killed, failed, or is still being written."""
         return not self.cut_short
@@ -84,6 +90,7 @@ class RunFolder(Run):
         layout.check_manifest(path, "run")
         self.path, self.steps, self.cut_short = path, {}, {}
         self._parts: dict[tuple[int, int], list[Path]] = {}
+        self._setups: dict[int, Path] = {}
         self._open = lru_cache(_OPEN_FILES)(_open_tensors)
         for home in sorted(path.absolute().iterdir()):
             if match := layout.RANK_FOLDER.fullmatch(home.name):
@@ -97,6 +104,8 @@ class RunFolder(Run):
         if (home / layout.ENDING).exists():
             ending = read_document(home / layout.ENDING, layout.Ending)
             self.never_called += tuple(ending.never_called)
+        if (home / layout.SETUP).exists() or (ending and ending.has_setup):
+            self._setups[rank] = home / layout.SETUP
         if ending is None or ending.cut_short:
             reason = ending and ending.cut_short
             self.cut_short[rank] = reason or "it was killed, or is still being written"
@@ -113,6 +122,10 @@ class RunFolder(Run):
             steps.setdefault(step, []).append(home / "steps" / name)
         self.steps[rank] = sorted(steps)
         self._parts.update({(rank, step): paths for step, paths in steps.items()})
+
+    @cached_property
+    def setup(self) -> Setup:
+        return read_document(self._setups[min(self._setups)], Setup) if self._setups else Setup()
 
     def read_step(self, rank: int, step: int) -> Step:
         result = Step()
@@ -176,5 +189,5 @@ def open_run(path: str | os.PathLike[str] | Run) -> Run:
 def load(path: str | os.PathLike[str]) -> Run:
     """Open a run and read its list of entries. Tensors are read by `Entry.array`."""
     run = open_run(path)
-    _ = run.entries
+    _ = run.entries, run.setup
     return run

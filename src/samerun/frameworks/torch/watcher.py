@@ -22,6 +22,7 @@ from samerun.frameworks.torch.model import Member, Model, argument_names, join, 
 from samerun.frameworks.torch.roster import Roster
 from samerun.frameworks.torch.rounding import hidden_precision
 from samerun.frameworks.torch.tensors import dtype_name, graph_precision, unnoticed
+from samerun.frameworks.torch.training import noticing_loaders, schedulers_of
 from samerun.frameworks.values import is_data, leaves
 
 
@@ -64,6 +65,7 @@ class Watcher:
         if eager:
             self._undo.enter_context(torch.compiler.set_stance("force_eager"))
         self._undo.callback(register_optimizer_step_post_hook(self._optimizer_stepped).remove)
+        self._undo.enter_context(noticing_loaders(partial(sink.notice, "loader")))
         self._undo.callback(self._gradients.close)
         self._undo.callback(interception.release)
         interception.intercept(self._handle)
@@ -90,6 +92,11 @@ class Watcher:
     def _optimizer_stepped(self, optimizer: object, *_: object) -> None:
         if not torch.compiler.is_compiling() and not in_backward():
             self._sink.optimizer_stepped(optimizer)
+            with unnoticed():
+                for scheduler in (
+                    schedulers_of(optimizer) if self._sink.notice("optimizer", optimizer) else ()
+                ):
+                    self._sink.notice("scheduler", scheduler)
 
     def _handle(
         self, plain: Callable[..., Any], module: nn.Module, args: Any, kwargs: dict[str, Any]
@@ -130,7 +137,11 @@ class Watcher:
             return None
         call.wrapped = inner is not module
         names = argument_names(inner, len(args))
-        for argument, value in (*zip(names, args, strict=True), *sorted(kwargs.items())):
+        arguments = [*zip(names, args, strict=True), *sorted(kwargs.items())]
+        if not call.model.ever_called:
+            call.model.ever_called = True
+            self._sink.first_call(call.model.name, call.model.root(), dict(arguments))
+        for argument, value in arguments:
             prefix = join(call.member.path, f"input.{argument}")
             for name, tensor in self._record(call, "input", prefix, value):
                 call.inputs.append(Input(tensor, self._receiver(call, "input_gradient", name)))
@@ -168,7 +179,6 @@ class Watcher:
         site = Site(model.name, member.path, member.module_type, caller)
         call = _Call(model, member, site, model.calls[member.path], compiled)
         model.calls[member.path] += 1
-        model.ever_called = True
         if compiled or hasattr(module.__dict__.get("forward"), "_torchdynamo_orig_callable"):
             model.compiled.add(member.path)
         # Only the forward of an autograd Function switches off both kinds of gradient.

@@ -1,0 +1,41 @@
+"""Noticing the optimizers, schedulers and loaders that a program uses."""
+
+import functools
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+
+def schedulers_of(optimizer: object) -> list[LRScheduler]:
+    """Return an optimizer's outermost schedulers. It has no link to them, so they are searched
+    for."""
+    kinds, pending = set(), [LRScheduler]
+    while pending:
+        kinds.add(kind := pending.pop())
+        pending += kind.__subclasses__()
+    found = [
+        o for o in gc.get_objects() if type(o) in kinds and vars(o).get("optimizer") is optimizer
+    ]
+    inner = {id(child) for scheduler in found for child in vars(scheduler).get("_schedulers", ())}
+    return sorted((s for s in found if id(s) not in inner), key=lambda s: type(s).__name__)
+
+
+@contextmanager
+def noticing_loaders(notice: Callable[[object], object]) -> Iterator[None]:
+    """Call `notice` with each DataLoader that starts a pass."""
+    plain = _BaseDataLoaderIter.__init__
+
+    @functools.wraps(plain)
+    def __init__(self: Any, loader: Any) -> None:
+        notice(loader)
+        plain(self, loader)
+
+    _BaseDataLoaderIter.__init__ = __init__  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        _BaseDataLoaderIter.__init__ = plain  # type: ignore[method-assign]

@@ -1,0 +1,244 @@
+"""The differences between two setups, likeliest cause first."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+
+from samerun.store.description import ENVIRONMENT, Setup, Table, link_target
+
+ABSENT = "<absent>"
+
+_OUTPUT_NAME = re.compile(
+    r"(?i)(^|[._-])(o|out|output|(out|output|log|logging|save|run|result|results|ckpt|checkpoint|cache|te?mp|work|root)"
+    r"[_-]?(dir|directory|folder|path|file)|run[_-]?(name|id)|pid|port)$"
+)
+_MOMENT = re.compile(
+    r"0x[0-9a-f]{8,}|\b20\d\d[-_/]?[01]\d[-_/]?[0-3]\d([T "
+    r"_/-]?[0-2]\d[-:_.]?\d\d([-:_.]?\d\d(\.\d+)?)?)"
+    r"|(?<!\d)1[6-9]\d{8}(\.\d+)?(?!\d)|(?<=/)tmp\w{8}\b"
+)
+_CONSEQUENCES = ("hash", "indices", "length", "initial_lr", "base_lrs", "import_path", "inputs")
+_BACKGROUND = ("variables", "argv", "git", "os", "cpu_count")
+
+
+class Change(msgspec.Struct, frozen=True):
+    """One difference in how two runs were built. For changed code, the values are its source."""
+
+    path: str
+    reference: Any
+    candidate: Any
+
+
+class Focus(NamedTuple):
+    """Where the tensors first differ, and the cause."""
+
+    model: str
+    module: str
+    cause: str
+
+
+class _Found(NamedTuple):
+    change: Change
+    owner: str
+    """The path of the nearest module that holds the change, or else of its root."""
+    kind: str
+
+
+def changes(reference: Setup, candidate: Setup, focus: Focus | None = None) -> tuple[Change, ...]:
+    """Compare two stored setups. Changes at or above the focus come first."""
+    place = ".".join(filter(None, focus[:2])) if focus else None
+    found = list(_Walk(reference, candidate).run(place))
+    flips = {
+        f.change.path: f.change.candidate for f in found if f.change.path.endswith(".training")
+    }
+    # `model.eval()` is one change, not one for each module.
+    found = [
+        f
+        for f in found
+        if f.change.path not in flips
+        or flips.get(f"{f.owner.rpartition('.')[0]}.training") != f.change.candidate
+    ]
+    found.sort(key=lambda f: _rank(f, place, focus.cause if focus else None))
+    return tuple({f.change.path: f.change for f in found}.values())
+
+
+def _rank(found: _Found, place: str | None, cause: str | None) -> tuple[int, bool, int]:
+    path, owner = found.change.path, found.owner
+    words = path.split(".")
+    seed = "seed" in words or "seeds" in words
+    distance = 0
+    if owner == ENVIRONMENT:
+        tier = (
+            7 if words[1] in _BACKGROUND else 2 if seed and cause in ("input", "parameter") else 4
+        )
+        tier = 6 if tier == 4 and cause is None else tier
+    elif (cause, found.kind) in (
+        ("update", "optimizer"),
+        ("update", "scheduler"),
+        ("input", "data"),
+    ):
+        tier = 0
+    elif place is not None and f"{place}.".startswith(f"{owner}."):
+        tier, distance = 1, place.count(".") - owner.count(".")
+    else:
+        tier = 3 if place is not None and owner.startswith(f"{place}.") else 5
+    consequence = any(word in _CONSEQUENCES for word in words[1:])
+    # A schedule moves the optimizer's rate, and is the better answer when both changed.
+    return tier, consequence, distance + (words[-1] == "lr")
+
+
+class _Walk:
+    """Follows two graphs side by side, so that ids need not match."""
+
+    def __init__(self, reference: Setup, candidate: Setup) -> None:
+        self._setups = reference, candidate
+        self._tables = [{table.id: table for table in setup.tables} for setup in self._setups]
+        self._seen: set[tuple[str, str]] = set()
+        self._modules: deque[tuple[Table, Table, str, str, str]] = deque()
+        self._others: deque[tuple[Table, Table, str, str, str]] = deque()
+
+    def run(self, place: str | None) -> Iterator[_Found]:
+        ours, theirs = self._tables
+        roots = dict.fromkeys([*self._setups[0].roots, *self._setups[1].roots])
+        self._seen |= {(root, root) for root in roots}
+        # Start at the culprit, so that what many modules share is named by its path there.
+        parts = place.split(".") if place else []
+        chain = [".".join(parts[:length]) for length in range(len(parts), 0, -1)]
+        for id in dict.fromkeys([*chain, *roots]):
+            if id in ours and id in theirs:
+                self._seen.add((id, id))
+                self._modules.append((ours[id], theirs[id], id, id, ours[id].kind))
+            elif id in roots and (id in ours or id in theirs):
+                sides = [tables[id].name if id in tables else ABSENT for tables in self._tables]
+                yield _Found(Change(id, *sides), id, (ours.get(id) or theirs[id]).kind)
+        while queue := self._others or self._modules:
+            yield from self._tables_differ(*queue.popleft())
+
+    def _tables_differ(
+        self, one: Table, other: Table, path: str, owner: str, kind: str
+    ) -> Iterator[_Found]:
+        if one.kind == other.kind == "function":
+            yield from self._functions_differ(one, other, path, owner, kind)
+            return
+        renamed = one.name != other.name
+        if renamed:
+            yield _Found(Change(path, one.name, other.name), owner, kind)
+        for ours, theirs in ((one.arguments, other.arguments), (one.attributes, other.attributes)):
+            if renamed:  # another class has other code and settings, which say nothing new
+                shared = (ours.keys() & theirs.keys()) - {"forward"}
+                ours, theirs = (
+                    {k: v for k, v in side.items() if k in shared} for side in (ours, theirs)
+                )
+            if path == ENVIRONMENT:
+                ours, theirs = _comparable(ours, theirs), _comparable(theirs, ours)
+            yield from self._values_differ(ours, theirs, path, owner, kind)
+
+    def _functions_differ(
+        self, one: Table, other: Table, path: str, owner: str, kind: str
+    ) -> Iterator[_Found]:
+        ours, theirs = dict(one.arguments), dict(other.arguments)
+        sources = [side.pop("source", None) for side in (ours, theirs)]
+        paths = [side.pop("import_path", None) for side in (ours, theirs)]
+        codes = [side.pop("code", None) for side in (ours, theirs)]
+        # The user's code is known by its hash, wherever it has moved.
+        if codes[0] != codes[1] or (codes[0] is None and paths[0] != paths[1]):
+            sides = [s or p or t.name for s, p, t in zip(sources, paths, (one, other), strict=True)]
+            if sides[0] == sides[1]:
+                sides = [f"{side}, code {code}" for side, code in zip(sides, codes, strict=True)]
+            yield _Found(Change(path, *sides), owner, kind)
+        else:
+            yield from self._values_differ(ours, theirs, path, owner, kind)
+
+    def _values_differ(
+        self, one: Any, other: Any, path: str, owner: str, kind: str
+    ) -> Iterator[_Found]:
+        first, second = (self._table(side, value) for side, value in enumerate((one, other)))
+        if first and second:
+            if (first.id, second.id) not in self._seen:
+                self._seen.add((first.id, second.id))
+                module = first.kind == kind == "model"
+                kind = first.kind if first.kind in ("optimizer", "scheduler", "data") else kind
+                queue = self._modules if module else self._others
+                queue.append((first, second, path, path if module else owner, kind))
+        elif isinstance(one, dict) and isinstance(other, dict) and not (first or second):
+            for key in {**one, **other}:
+                yield from self._values_differ(
+                    one.get(key, ABSENT), other.get(key, ABSENT), f"{path}.{key}", owner, kind
+                )
+        elif (
+            isinstance(one, list)
+            and isinstance(other, list)
+            and len(one) == len(other)
+            and (len(one) > 4 or any(isinstance(item, dict | list) for item in one))
+        ):
+            for index, pair in enumerate(zip(one, other, strict=True)):
+                yield from self._values_differ(pair[0], pair[1], f"{path}.{index}", owner, kind)
+        elif not _alike(one, other, path):
+            yield _Found(Change(path, self._shown(0, one), self._shown(1, other)), owner, kind)
+
+    def _table(self, side: int, value: Any) -> Table | None:
+        return self._tables[side].get(link_target(value) or "")
+
+    def _shown(self, side: int, value: Any) -> Any:
+        if table := self._table(side, value):
+            return (
+                table.arguments.get("source", table.name) if table.type == "lambda" else table.name
+            )
+        return [self._shown(side, item) for item in value] if isinstance(value, list) else value
+
+
+def _alike(one: Any, other: Any, path: str) -> bool:
+    """Whether two values are equal, but for timestamps, addresses and output folders."""
+    if one == other and isinstance(one, bool) == isinstance(other, bool):
+        return True
+    if isinstance(one, str) and isinstance(other, str) and _OUTPUT_NAME.search(path):
+        return True
+    if re.search("(?i)seed|hash|indices|code", path.rpartition(".")[2]) or type(one) is not type(
+        other
+    ):
+        return False
+    if isinstance(one, int) and not re.search(
+        "(?i)time|stamp|start|created|pid|port", path.rpartition(".")[2]
+    ):
+        return False
+    if isinstance(one, int) and _OUTPUT_NAME.search(path):
+        return True
+    return _MOMENT.sub("", str(one)) == _MOMENT.sub("", str(other))
+
+
+def _comparable(environment: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    """Keep what both runs can tell of: a package that only one imported is no change of version."""
+    kept = {name: value for name, value in environment.items() if name in other}
+    for name in ("packages", "seeds"):
+        if isinstance(kept.get(name), dict) and isinstance(other[name], dict):
+            known = {key for key, value in other[name].items() if value is not None}
+            kept[name] = {
+                key: value
+                for key, value in kept[name].items()
+                if key in known and value is not None
+            }
+    if isinstance(kept.get("argv"), list):
+        kept["argv"] = _options([str(word) for word in kept["argv"]])
+    return kept
+
+
+def _options(argv: list[str]) -> dict[str, Any]:
+    """Name a command's words by their flags, so that an added flag shifts nothing."""
+    options: dict[str, Any] = {}
+    flag, position = None, 0
+    for word in argv:
+        name, equals, value = word.partition("=")
+        if re.match(r"--?[A-Za-z]", word) or (equals and re.fullmatch(r"[\w.]+", name)):
+            while name in options:
+                name += "'"
+            options[name], flag = value if equals else True, None if equals else name
+        elif flag is not None:
+            options[flag], flag = word, None
+        else:
+            options[str(position)], position = word, position + 1
+    return options

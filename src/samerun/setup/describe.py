@@ -1,0 +1,38 @@
+"""Describing one object."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from samerun.setup.graph import Node, flatten
+from samerun.setup.introspection import qualified
+from samerun.setup.reader import Reader
+from samerun.store.description import Setup, Table
+
+
+def describe(obj: object) -> Setup:
+    """Describe an object and what it refers to, as a graph of tables."""
+    reader = Reader()
+    node = as_node(reader, obj)
+    return flatten({node.name: node}, reader.resolve)
+
+
+def describe_all(objects: Mapping[str, object]) -> Setup:
+    """Describe several objects in one graph, with their names as ids."""
+    reader = Reader()
+    return flatten(
+        {name: as_node(reader, obj, name) for name, obj in objects.items()}, reader.resolve
+    )
+
+
+def as_node(reader: Reader, obj: object, name: str = "") -> Node:
+    """Read `obj`, giving a table also to a value that would stand inline."""
+    read: Any = reader.read(obj, name)
+    if isinstance(read, Node):
+        return read
+    arguments = read if isinstance(read, dict) else {"value": read}
+    return Node(type(obj).__name__, qualified(type(obj)), "other", arguments)
+
+
+def fe_summary(self: object) -> list[Table]:
+    """Return `describe(self).tables`."""
+    return describe(self).tables

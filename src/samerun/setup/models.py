@@ -1,0 +1,133 @@
+"""Noting where a model came from, and what it is given."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import xxhash
+
+from samerun.errors import UsageError
+from samerun.frameworks import objects, values
+from samerun.setup.describe import describe
+from samerun.setup.reader import Reader
+from samerun.setup.traceable import detached
+from samerun.store.description import Table
+
+M = TypeVar("M")
+
+
+def trace_model(
+    model: M,
+    model_fn: Callable[..., Any],
+    optimizer_fn: Any = None,
+    weights_path: str | os.PathLike[str] | None = None,
+    index: int | None = None,
+) -> M:
+    """Note the function that built a torch or Keras model, its optimizer and its weights file.
+
+    Where `model_fn` returns several models, `index` says which this is, and picks from a list of
+    optimizers. Returns the model, which gains `fe_summary()`.
+    """
+    if isinstance(optimizer_fn, list | tuple):
+        if index is None and len(optimizer_fn) > 1:
+            raise UsageError("with a list of optimizers, index must say which is this model's")
+        if not -len(optimizer_fn) <= (index or 0) < len(optimizer_fn):
+            raise UsageError(f"index {index} is outside the {len(optimizer_fn)} optimizers")
+        optimizer_fn = optimizer_fn[index or 0]
+    notes = {"model_fn": model_fn, "index": index, "optimizer_fn": optimizer_fn}
+    if weights_path is not None:
+        notes |= {
+            "weights_path": Path(weights_path),
+            "weights_hash": _file_hash(Path(weights_path)),
+        }
+    read = Reader().read_all((name, item) for name, item in notes.items() if item is not None)
+    # Past the frameworks' own __setattr__, which would track it as state.
+    vars(model)["fe_summary"] = _Origin(model, detached(read))
+    return model
+
+
+def _file_hash(path: Path) -> str:
+    if not path.exists():
+        return "<unread: there is no such file>"
+    digest = xxhash.xxh3_128()
+    for file in sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]:
+        with file.open("rb") as stream:
+            while block := stream.read(2**22):
+                digest.update(block)
+    return digest.hexdigest()
+
+
+class _Origin:
+    """A traced model's `fe_summary`. It follows the model into copies and pickles."""
+
+    def __init__(self, model: object, notes: dict[str, Any]) -> None:
+        self._model, self.notes = weakref.ref(model), notes
+
+    def __call__(self) -> list[Table]:
+        return describe(self._model()).tables
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Origin, (self._model(), self.notes)
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One tensor of an `InputSpec`."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    device: str
+    framework: str
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)} on {self.device}"
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """The shapes, dtypes and devices of a nested input. `shape`, `dtype` and `device` are nests."""
+
+    nest: Any
+
+    @classmethod
+    def of(cls, value: object) -> InputSpec:
+        """Return the spec of a tensor or a nest of them. Other leaves are kept as they are."""
+
+        def spec(leaf: Any) -> Any:
+            if not objects.is_tensor(type(leaf)):
+                return leaf
+            shape = tuple(map(int, leaf.shape))
+            return TensorSpec(shape, objects.dtype_name(leaf), *objects.device_and_framework(leaf))
+
+        return cls(values.map_leaves(spec, value))
+
+    def dummy(self) -> Any:
+        """Return tensors of ones, in the same containers."""
+        return self._map(lambda t: objects.ones(t.framework, t.shape, t.dtype, t.device))
+
+    @property
+    def shape(self) -> Any:
+        """Each tensor's shape."""
+        return self._map(lambda tensor: tensor.shape)
+
+    @property
+    def dtype(self) -> Any:
+        """The name of each tensor's dtype."""
+        return self._map(lambda tensor: tensor.dtype)
+
+    @property
+    def device(self) -> Any:
+        """The name of each tensor's device."""
+        return self._map(lambda tensor: tensor.device)
+
+    def _map(self, function: Callable[[TensorSpec], Any]) -> Any:
+        return values.map_leaves(
+            lambda leaf: function(leaf) if isinstance(leaf, TensorSpec) else leaf,
+            self.nest,
+            TensorSpec,
+        )

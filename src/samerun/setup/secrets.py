@@ -1,0 +1,125 @@
+"""Masking secrets before any text is stored."""
+
+import os
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+
+MASK = "***"
+
+_ALWAYS = {
+    "password", "passwd", "pwd", "passphrase", "secret", "secrets", "apikey", "credential",
+    "credentials", "authorization", "auth", "cookie", "pat", "signature", "sig",
+}  # fmt: skip
+_KEY_AFTER = {
+    "api", "access", "secret", "private", "license", "auth", "account", "encryption", "signing",
+    "ssh", "subscription", "wandb", "openai", "aws", "hf", "client", "app",
+}  # fmt: skip
+_TOKEN_OF_A_MODEL = {
+    "cls", "class", "sep", "pad", "bos", "eos", "eot", "unk", "mask", "start", "end", "stop",
+    "special", "image", "video", "audio", "next", "last", "first", "per", "max", "min", "num",
+    "blank", "delimiter", "prefix", "suffix", "new", "register",
+}  # fmt: skip
+_HARMLESS = re.compile(r"(?i)true|false|none|null|\d{0,6}|\*+")
+
+_NAME = r"(?<![\w.-])(?P<name>[A-Za-z_][\w.-]{0,80})"
+_QUOTED = r"""(?P<value>(?<=")[^"\n]+(?=")|(?<=')[^'\n]+(?='))"""
+_IN_CODE = [
+    re.compile(_NAME + r"""["']?\]?(?:\s*:\s*\w+)?\s{0,9}[:=]\s{0,9}[rbf]?["']""" + _QUOTED),
+    re.compile(
+        r"""["']-{0,2}(?P<name>[A-Za-z_][\w.-]{0,80})["'],\s{0,9}(?:default=)?["']""" + _QUOTED
+    ),
+    re.compile(r"""[?&;](?P<name>[\w.-]{1,80})=(?P<value>[^\s&;"'#]+)"""),
+    re.compile(r"""(?<![\w-])--(?P<name>[\w.-]{1,80})(?:=| +(?!-))["']?(?P<value>[^\s"']+)"""),
+]
+_IN_TEXT = [re.compile(_NAME + r"""=(?P<value>[^\s"'=,;&)]+)""")]
+_IN_FILES = [
+    re.compile(r"(?m)^[-+ \t]{0,80}(?P<name>[A-Za-z_][\w.-]{0,80}) ?[:=] +(?P<value>[^\s\"'].*)$")
+]
+_SELF_EVIDENT = re.compile(
+    r"(?<=://)[^\s/\"']{1,500}(?=@)"
+    r"|\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}"
+    r"|xox[abprs]-[\w-]{10,}|(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{35})"
+    r"|(?<=Bearer )[\w.~+/=-]{8,}"
+    r"|(?<=PRIVATE KEY-----)[\w\s+/=:,\\]+"
+)
+
+
+@lru_cache(maxsize=4096)
+def is_secret_name(name: str) -> bool:
+    """`api_key` and `hub_token` name secrets; `cls_token`, `max_tokens` and `key` do not."""
+    words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+    before, last = ["", "", *words][-2:]
+    if last == "token":
+        return before not in _TOKEN_OF_A_MODEL
+    if last in ("key", "keys"):
+        return before in _KEY_AFTER
+    if last in ("pwd", "pat", "signature", "sig"):  # too common alone
+        return before in _KEY_AFTER | {"db", "amz", "goog", "github"}
+    return last in _ALWAYS or (
+        bool({"password", "secret"} & set(words)) and last in ("id", "value")
+    )
+
+
+def is_secret(name: str, value: object) -> bool:
+    """Whether `value` is to be masked under this name. Flags and small counts are not."""
+    if type(value) in (bool, float, type(None)) or not is_secret_name(name):
+        return False
+    if isinstance(value, str | int) and name.lower().endswith(("token", "auth")):
+        return not _HARMLESS.fullmatch(str(value))
+    return type(value) in (int, bytes, list, tuple, dict) or (
+        isinstance(value, str) and bool(value)
+    )
+
+
+def mask_code(text: str) -> str:
+    """Mask the secrets in source code, where only a literal can be one."""
+    return _mask(text, _IN_CODE)
+
+
+def mask_text(text: str) -> str:
+    """Mask the secrets in a value, such as a URL or a command."""
+    return text if len(text) < 6 else _mask(text, _IN_CODE + _IN_TEXT)
+
+
+def mask_diff(text: str) -> str:
+    """Mask the secrets in a diff, which may touch code, shell and configuration files."""
+    text = _mask(text, _IN_CODE + _IN_TEXT + _IN_FILES)
+    for name, value in os.environ.items():
+        if len(value) >= 8 and is_secret(name, value):
+            text = text.replace(value, MASK)
+    return text
+
+
+def mask_argv(argv: Sequence[str]) -> list[str]:
+    """Mask `--hub_token X`, `--hub_token=X` and `hub_token=X`."""
+    masked = []
+    for before, word in zip(["", *argv], argv, strict=False):
+        name, equals, value = word.partition("=")
+        if (
+            before.startswith("-")
+            and "=" not in before
+            and not word.startswith("--")
+            and is_secret(before, word)
+        ):
+            masked.append(MASK)
+        else:
+            masked.append(
+                f"{name}={MASK}" if equals and is_secret(name, value) else mask_text(word)
+            )
+    return masked
+
+
+def _mask(text: str, patterns: list[re.Pattern[str]]) -> str:
+    text = _SELF_EVIDENT.sub(MASK, text)
+    for pattern in patterns:
+        text = pattern.sub(_masked_value, text)
+    return text
+
+
+def _masked_value(match: re.Match[str]) -> str:
+    name = match["name"]
+    in_url = match[0][0] in "?&" and name in ("key", "sig", "signature")
+    if not (in_url or is_secret(name, match["value"])):
+        return match[0]
+    return match[0][: match.start("value") - match.start()] + MASK

@@ -1,0 +1,150 @@
+"""Splitting a dataset so that each part remembers where it came from."""
+
+from __future__ import annotations
+
+import numbers
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from samerun.errors import UsageError
+from samerun.frameworks import objects
+from samerun.setup import registry
+from samerun.setup.describe import as_node
+from samerun.setup.graph import Node
+from samerun.setup.introspection import qualified
+from samerun.setup.reader import Reader
+from samerun.store.dtypes import Array
+
+
+class Part(list[Any]):
+    """A part of a sequence. A plain list could not be tied to its lineage."""
+
+
+def split(
+    dataset: Any,
+    *fractions: float | int | Iterable[int],
+    seed: int | None = None,
+    stratify: str | int | Callable[[Any], Any] | None = None,
+) -> tuple[Any, ...]:
+    """Return the remainder of `dataset`, then one part for each fraction, count or index list.
+
+    Parts keep the dataset's order, or an index list's. No global random state is used, and without
+    a `seed` the split is that of seed 0. `stratify` is a key or index into a sample, or a function
+    of it, whose values each part gets in proportion.
+    """
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or isinstance(
+        dataset, dict
+    ):
+        raise UsageError(
+            f"split needs a dataset with a length and indices, not a {type(dataset).__name__}"
+        )
+    if not fractions:
+        raise UsageError("split needs at least one fraction, count or index list")
+    total = len(dataset)
+    wanted = [_size_or_indices(fraction, total) for fraction in fractions]
+    chosen = [item for item in wanted if not isinstance(item, int)]
+    free = np.ones(total, bool)
+    for indices in chosen:
+        free[indices] = False
+    if total - free.sum() != sum(map(len, chosen)):
+        raise UsageError("split was given the same index twice")
+    if (asked := sum(item for item in wanted if isinstance(item, int))) > free.sum():
+        raise UsageError(f"split was asked for {asked} samples of {free.sum()}")
+    # RandomState, because NumPy promises never to change its streams.
+    order = np.random.RandomState(seed or 0).permutation(np.flatnonzero(free))
+    if stratify is not None:
+        order = _interleaved(order, _labels(dataset, stratify))
+    parts = []
+    for item in wanted:
+        parts.append(np.sort(order[:item]) if isinstance(item, int) else item)
+        order = order[item:] if isinstance(item, int) else order
+
+    reader = Reader()
+    common = reader.read_all([("seed", seed), ("stratify", stratify)])
+    shares = [
+        {
+            "fraction": reader.read(asked if isinstance(asked, numbers.Real) else "indices"),
+            **_summary(indices),
+        }
+        for asked, indices in zip(fractions, parts, strict=True)
+    ]
+    rest = np.sort(order)
+    parent, results = as_node(reader, dataset), []
+    for indices, share in zip(
+        [rest, *parts], [{"taken": shares, **_summary(rest)}, *shares], strict=True
+    ):
+        results.append(part := _take(dataset, indices))
+        arguments = {**common, **share, "parent": parent}
+        registry.set_lineage(
+            part, Node(type(part).__name__, qualified(type(part)), "data", arguments)
+        )
+    return tuple(results)
+
+
+def _size_or_indices(fraction: Any, total: int) -> int | Array:
+    if isinstance(fraction, Iterable) and not isinstance(fraction, str):
+        indices = np.array(list(fraction))
+        if indices.size and (indices.dtype.kind not in "iu" or indices.ndim != 1):
+            raise UsageError("an index list must hold whole numbers")
+        if indices.size and not (indices.min() >= 0 and indices.max() < total):
+            raise UsageError(f"an index list must lie between 0 and {total - 1}")
+        return indices.astype(np.int64)
+    if (
+        isinstance(fraction, numbers.Integral)
+        and not isinstance(fraction, bool)
+        and int(fraction) >= 0
+    ):
+        return int(fraction)
+    if isinstance(fraction, float | np.floating) and 0 <= fraction <= 1:
+        return round(float(fraction) * total)
+    raise UsageError(f"{fraction!r} is neither a fraction from 0 to 1, a count nor an index list")
+
+
+def _labels(dataset: Any, stratify: Any) -> Sequence[Any]:
+    frame = objects.is_frame(type(dataset))
+    if frame and not callable(stratify):
+        by_place = stratify not in dataset.columns and isinstance(stratify, int)
+        labels = (dataset.iloc[:, stratify] if by_place else dataset[stratify]).tolist()
+    else:
+        rows = dataset.iloc if frame else dataset
+        samples = (rows[index] for index in range(len(dataset)))
+        labels = [
+            stratify(sample) if callable(stratify) else sample[stratify] for sample in samples
+        ]
+    return [repr(label.tolist() if hasattr(label, "tolist") else label) for label in labels]
+
+
+def _interleaved(order: Array, labels: Sequence[Any]) -> Array:
+    """Spread each label evenly along `order`, so that any stretch has the labels in proportion."""
+    places = defaultdict(list)
+    for place, index in enumerate(order.tolist()):
+        places[labels[index]].append(place)
+    keys = np.empty(len(order))
+    for group in places.values():
+        keys[group] = (np.arange(len(group)) + 0.5) / len(group)
+    return order[np.argsort(keys, kind="stable")]
+
+
+def _summary(indices: Array) -> dict[str, Any]:
+    return {
+        "length": len(indices),
+        "indices": xxhash.xxh3_64_hexdigest(indices.astype("<i8").tobytes()),
+    }
+
+
+def _take(dataset: Any, indices: Array) -> Any:
+    names = objects.ancestry(type(dataset))
+    if objects.is_frame(type(dataset)):
+        return dataset.iloc[indices]
+    if "torch.Dataset" in names:
+        return sys.modules["torch"].utils.data.Subset(dataset, indices.tolist())
+    if "tensorflow.Tensor" in names:
+        return sys.modules["tensorflow"].gather(dataset, indices)
+    if objects.is_tensor(type(dataset)):
+        return dataset[indices]
+    return Part(dataset[index] for index in indices.tolist())

@@ -1,0 +1,1 @@
+"""A function's source, and the names that it reaches."""
