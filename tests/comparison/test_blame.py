@@ -153,6 +153,16 @@ def test_tolerance_follows_the_coarsest_dtype_that_fed_the_entry(watched):
     assert samerun.compare(reference, watched(Net(), program(True, 1.001))).first.name == "own"
 
 
+def test_autocast_does_not_hide_another_learning_rate(watched):
+    def run(lr):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
+        model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+        return watched(model, lambda m: train(m, 2, torch.optim.AdamW(m.parameters(), lr)))
+
+    assert blamed(run(1e-4), run(2e-4)) == (1, "0", "update")
+
+
 class Reordered(nn.Linear):
     def forward(self, x):
         return (x.unsqueeze(-2) * self.weight).flip(-1).sum(-1) + self.bias

@@ -73,6 +73,14 @@ def _read(run: Run, rank: int, step: int) -> Step:
     return run.read_step(rank, step) if run.has_step(rank, step) else Step(finished=run.complete)
 
 
+def _hold_weights_to_own_dtype(pairs: list[Pair]) -> None:
+    """Gradients that match bit for bit bring no error into the weights, however coarse they are."""
+    for pair in pairs:
+        if pair.entry.kind == "parameter" and not (pair.entry.buffer or pair.entry.call):
+            for side in filter(None, (pair.reference, pair.candidate)):
+                side.precision = None
+
+
 class Comparer:
     """Takes the steps of two runs in order, and holds only its findings between them."""
 
@@ -80,6 +88,7 @@ class Comparer:
         self._rule, self._ignore = rule, ignore
         self._findings: list[Finding] = []
         self._blame = Blame()
+        self._same_gradients = True
         self._noise: dict[int, Noise] = defaultdict(Noise)
         self._unobserved: tuple[dict[Unobserved, None], ...] = ({}, {})
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -96,6 +105,8 @@ class Comparer:
         merged: list[Pair] = []
         for done, (rank, reference, candidate) in enumerate(ranks):
             pairs = pair_step(reference, candidate, self._ignore)
+            if self._same_gradients:
+                _hold_weights_to_own_dtype(pairs)
             for share in self._judge(pairs, reference, candidate):
                 advance((done + share) / len(ranks))
             if self._rule.default:
@@ -108,6 +119,9 @@ class Comparer:
         if len(ranks) > 1:
             merged.sort(key=lambda pair: pair.position)
         self._blame.read(merged)
+        self._same_gradients &= not any(
+            pair.finding and pair.entry.kind == "parameter_gradient" for pair in merged
+        )
         self._findings += [pair.finding for pair in merged if pair.finding]
 
     def _judge(self, pairs: list[Pair], reference: Step, candidate: Step) -> Iterator[float]:
