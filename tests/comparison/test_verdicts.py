@@ -77,6 +77,19 @@ def test_a_mask_does_not_hide_an_error(logged, mask):
     assert samerun.compare(logged(scores), logged(off, level="digest")).exit_status != 0
 
 
+@pytest.mark.parametrize("level", ["full", "digest"])
+@pytest.mark.parametrize("padding", [0, -1e4])
+def test_an_added_mask_does_not_hide_an_error(logged, padding, level):
+    scores = np.random.default_rng(0).normal(size=(40, 40))
+    mask = np.where(np.tri(40, dtype=bool), 0, -1e4) + np.where(np.arange(40) < 35, 0, padding)
+    runs = [
+        logged((scores * k + mask).astype(np.float32), level=level) for k in (1, 1.002, 1 + 2e-7)
+    ]
+
+    assert samerun.compare(runs[0], runs[1]).exit_status == (1 if level == "full" else 2)
+    assert samerun.compare(runs[0], runs[2]).exit_status == (0 if level == "full" else 2)
+
+
 def test_given_tolerances_follow_numpy(logged):
     runs = logged(np.array([1000.0, 1.0, 0.0])), logged(np.array([1000.5, 1.01, 0.0]))
 

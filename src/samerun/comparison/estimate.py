@@ -66,7 +66,7 @@ def estimate(
         different = error > margin * limit * norm or least_worst > limit * peak
         different |= direct and worst > margin * limit * peak
         close = error * margin <= limit * norm and worst * margin <= limit * peak
-        close &= not (r.low <= mask_below and r.low == c.low and -r.low > 50 * abs(r.high))
+        close &= not (r.low <= mask_below and -r.low > 50 * abs(r.high))
     status: Status = "different" if different else "close" if close else "unchecked"
     return status, "near_limit" if status == "unchecked" else "values", figures
 

@@ -85,11 +85,12 @@ def _within(found: Measure, limit: float) -> bool:
 
 def _without_mask(r: Array, c: Array, found: Measure, rule: Rule, limit: float) -> Measure:
     """A mask of huge negative numbers sets a scale on which every real error would vanish."""
-    flat = r.reshape(-1)
+    # An added mask keeps the scores under it, and two masks may have been summed.
+    flat, masked = r.reshape(-1), -found.peak / 4
     blocks = (widen(flat[at : at + kernel.BLOCK]) for at in range(0, flat.size, kernel.BLOCK))
-    if sum(int(np.count_nonzero(block == -found.peak)) for block in blocks) == 0:
+    if sum(int(np.count_nonzero(block <= masked)) for block in blocks) == 0:
         return found
-    rest = kernel.measure(r, c, rule.bounds, blank=-found.peak)
+    rest = kernel.measure(r, c, rule.bounds, blank=masked)
     return rest if rest.peak < found.peak / 50 and not _within(rest, limit) else found
 
 

@@ -61,7 +61,7 @@ def measure(
 ) -> Measure:
     """Measure two contiguous arrays of one size and one family of dtypes.
 
-    `mapper` spreads chunks over threads. Elements equal to `blank` in both count as zero.
+    `mapper` spreads chunks over threads. Elements at or below `blank` in both count as zero.
     """
     r, c = reference.reshape(-1), candidate.reshape(-1)
     if not r.size:
@@ -125,7 +125,7 @@ def _numpy_block(
         r, c = r.astype(np.float64), c.astype(np.float64)
     with np.errstate(all="ignore"):
         if blank is not None:
-            r, c = _without(r, c, (r == blank) & (c == blank))
+            r, c = _without(r, c, (r <= blank) & (c <= blank))
         peak = _peak(r)
         if not math.isfinite(peak):  # most often a mask of -inf, the same on both sides
             r, c = _without(r, c, (r == c) & np.isinf(r))
