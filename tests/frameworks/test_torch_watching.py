@@ -99,6 +99,19 @@ def test_arguments_are_named_as_in_forward(watched):
     assert samerun.compare(run, run).verdict == "identical"
 
 
+@pytest.mark.parametrize(
+    ("wrap", "verdict"),
+    [(torch.distributions.Normal, "different"), (slice, "inconclusive")],
+)
+def test_an_output_that_is_an_object_is_not_passed_over(watched, wrap, verdict):
+    def run(spread):
+        model = Net()
+        model.forward = lambda x: wrap(model.embed(x), spread)
+        return watched(model, lambda m: m(batch()))
+
+    assert samerun.compare(run(1.0), run(2.0)).verdict == verdict
+
+
 def test_tied_weights_take_the_first_key_and_the_whole_gradient(watched):
     model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5, bias=False))
     model[1].weight = model[0].weight

@@ -86,6 +86,11 @@ def children(value: Any) -> list[tuple[Any, Any]] | None:
         return list(enumerate(sorted(value, key=repr)))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    if isinstance(value, loaded_type("torch.distributions", "Distribution")):
+        # Only what it holds already: reading a lazy property would compute and cache it.
+        kinds = loaded_type("torch", "Tensor"), loaded_type("torch.distributions", "Distribution")
+        held = [(k, v) for k, v in vars(value).items() if isinstance(v, kinds) and k[0] != "_"]
+        return held or None
     if isinstance(value, loaded_type("pandas", "DataFrame")):
         return list(value.items())
     if isinstance(value, loaded_type("pandas", "Series")):

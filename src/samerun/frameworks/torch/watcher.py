@@ -23,7 +23,7 @@ from samerun.frameworks.torch.roster import Roster
 from samerun.frameworks.torch.rounding import hidden_precision
 from samerun.frameworks.torch.tensors import dtype_name, graph_precision, unnoticed
 from samerun.frameworks.torch.training import noticing_loaders, schedulers_of
-from samerun.frameworks.values import is_data, leaves
+from samerun.frameworks.values import Gap, children, is_data, leaves
 
 
 @dataclass
@@ -204,6 +204,9 @@ class Watcher:
             # Weights that the module used without calling their owner, and lazy ones.
             self._record_weights(call, call.member, descend=True)
             self._feed(call, hidden_precision(call.member.module()))
+        if call.site.caller is None and not (is_data(result) or children(result)):
+            # Nothing else would show what the model's own code did last.
+            result = Gap(f"a {type(result).__name__} is not a tensor or a nest of them")
         outputs = list(self._record(call, "output", join(call.member.path, "output"), result, True))
         self._gradients.follow_inputs(call.inputs, [tensor for _, tensor in outputs], call.start)
         call.inputs = []
