@@ -133,6 +133,21 @@ def test_earlier_rounding_is_not_the_culprit(watched):
     assert blamed(run(1, 1), run(1 + 2e-7, 1.001)) == (0, "2", "forward")
 
 
+def test_a_moving_average_of_weights_is_an_update(folder):
+    def run(rate):
+        model, average = Net(), Net()
+        with samerun.record(folder()) as recording:
+            recording.watch(model)
+            recording.watch(average, "average")
+            for _ in range(2):
+                average(batch())
+                train(model, 1)
+                average.head.weight.data.lerp_(model.head.weight.data, rate)
+        return recording.path
+
+    assert blamed(run(0.1), run(0.2)) == (1, "head", "update")
+
+
 def test_logged_values_have_no_culprit(logged):
     assert samerun.compare(logged(1), logged(2)).culprit is None
 

@@ -45,7 +45,7 @@ class Blame:
         self._structure: _Suspect | None = None
         self._first: _Suspect | None = None
         self._seen: set[tuple[int, str | None, str]] = set()
-        self._trained: set[tuple[int, str | None]] = set()
+        self._trained: set[int] = set()
 
     def read(self, pairs: list[Pair]) -> None:
         """Take in one step."""
@@ -58,7 +58,7 @@ class Blame:
             if entry.kind == "parameter":
                 self._seen.add((entry.rank, entry.model, entry.name))
             elif entry.kind == "parameter_gradient":
-                self._trained.add((entry.rank, entry.model))
+                self._trained.add(entry.rank)
 
     def lead(self) -> Lead | None:
         """Return the culprit's entry or, without a culprit, the first difference."""
@@ -72,7 +72,8 @@ class Blame:
         entry = pair.entry
 
         def suspect(jump: float = 0.0) -> _Suspect:
-            moves = entry.buffer or (entry.rank, entry.model) in self._trained
+            # Any model's gradients count: an average or a target network has none of its own.
+            moves = entry.buffer or entry.rank in self._trained
             updated = moves and (entry.rank, entry.model, entry.name) in self._seen
             return _Suspect(pair, step, dict(self.counts), updated, jump)
 
