@@ -206,6 +206,22 @@ def test_a_gradient_of_pure_noise_is_set_aside(watched, level):
 
 
 @pytest.mark.parametrize("level", ["full", "digest"])
+def test_noise_is_set_aside_where_only_the_candidate_s_moves_the_bias(watched, level):
+    def run(autocast):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(5, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 2))
+        nn.init.zeros_(model[0].bias)
+        model.forward = torch.autocast("cpu", torch.bfloat16, autocast)(model.forward)
+        optimizer, data = torch.optim.Adam(model.parameters(), 1e-3, eps=1e-6), torch.randn(64, 5)
+        return watched(model, lambda m: train(m, 2, optimizer, lambda _: data), level=level)
+
+    result = samerun.compare(run(False), run(True))
+
+    bias = next(f for f in result.findings if (f.kind, f.name) == ("parameter", "0.bias"))
+    assert (bias.status, bias.reason) == ("close", "noise")
+
+
+@pytest.mark.parametrize("level", ["full", "digest"])
 def test_noise_does_not_excuse_a_real_change(watched, level):
     reference = normalised(watched, nn.Linear, level)
     candidate = normalised(watched, Reordered, level, lambda model: model[0].bias.data.add_(0.1))

@@ -53,6 +53,7 @@ class Noise:
         scales = _gradient_scales(pairs) if any(p.finding for p in pairs) else {}
         drift: dict[Key, float] = {}
         inherited: dict[tuple[str, str], float] = {}
+        moved: dict[Key, tuple[Entry, Entry]] = {}
         for pair in pairs:
             entry, found = pair.entry, pair.finding
             if entry.model is None or not (pair.reference and pair.candidate):
@@ -68,7 +69,13 @@ class Noise:
                     _excuse(pair)
             elif entry.kind == "parameter":
                 before = self._history.get(key)
-                if suspect and before and _optimizer_explains(before, pair, self._received[site]):
+                if before and not (entry.buffer or before.noisy):
+                    moved[site] = before.weights.entry, entry
+                # Noise below Adam's epsilon hardly moves a bias, so its module's weight tells
+                # how far coarser noise would.
+                stride = _stride(*moved[site]) if before and before.noisy and site in moved else 0
+                received = self._received[site]
+                if suspect and before and _optimizer_explains(before, pair, received, stride):
                     _excuse(pair)
                 if suspect and pair.status == "close" and before and _is_bias(entry):
                     drift[site] = max(drift.get(site, 0.0), _largest_error(pair))
@@ -141,7 +148,13 @@ def _shift_explains(pair: Pair, shift: float) -> bool:
     return _largest_error(pair) <= shift * math.sqrt(pair.entry.size) + limit * digest.norm
 
 
-def _optimizer_explains(before: _History, now: Pair, received: float) -> bool:
+def _stride(old: Entry, new: Entry) -> float:
+    """Estimate how far a step moved a typical element of a weight."""
+    comparable = old.digest and new.digest and old.shape == new.shape and new.size
+    return distance(old, new) / math.sqrt(new.size) if comparable else 0.0
+
+
+def _optimizer_explains(before: _History, now: Pair, received: float, stride: float) -> bool:
     """Whether gradients that agreed, or were noise, can have moved the weights this far apart."""
     assert now.finding is not None
     if now.finding.status == "close":
@@ -156,9 +169,10 @@ def _optimizer_explains(before: _History, now: Pair, received: float) -> bool:
     if any(entry.shape != now.entry.shape or entry.dtype is None for entry in entries):
         return False
     if all(entry.full for entry in entries):
-        return _within_adam_reach([_flat(entry) for entry in entries], now, before.noisy)
+        return _within_adam_reach([_flat(entry) for entry in entries], now, before.noisy, stride)
     old_r, old_c, new_r, new_c = entries[:4]
     reach = 2 * distance(old_r, old_c) + 8 * distance(old_r, new_r)
+    reach += stride * math.sqrt(now.entry.size)
     return before.noisy and distance(new_r, new_c) <= reach
 
 
@@ -167,7 +181,7 @@ def _flat(entry: Entry) -> Array:
     return flat
 
 
-def _within_adam_reach(arrays: list[Array], now: Pair, noisy: bool) -> bool:
+def _within_adam_reach(arrays: list[Array], now: Pair, noisy: bool, stride: float) -> bool:
     """Adam steps each element by about the same length, whatever its gradient's size. So an
     element may be off by that length times its gradient's own relative error, and no more."""
     assert now.finding is not None and now.entry.digest is not None
@@ -176,7 +190,6 @@ def _within_adam_reach(arrays: list[Array], now: Pair, noisy: bool) -> bool:
     def blocks(start: int, count: int) -> list[Array]:
         return [exact_floats(array[start : start + BLOCK]) for array in arrays[:count]]
 
-    stride = 0.0
     for start in starts:
         old_r, old_c, new_r, new_c = blocks(start, 4)
         moves = (float(np.abs(new_r - old_r).max()), float(np.abs(new_c - old_c).max()))
