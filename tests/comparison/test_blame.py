@@ -2,6 +2,7 @@ import pytest
 import torch
 from models import Net, ScaleGradient, batch, train
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import samerun
 
@@ -150,6 +151,21 @@ def test_a_moving_average_of_weights_is_an_update(folder):
 
 def test_logged_values_have_no_culprit(logged):
     assert samerun.compare(logged(1), logged(2)).culprit is None
+
+
+def test_digests_do_not_blame_a_bias_that_is_partly_noise(watched):
+    def run(backend, lr=1e-3):
+        torch.manual_seed(0)
+        model, data = nn.TransformerEncoderLayer(16, 2, 16, 0.0), torch.randn(5, 3, 16)
+        nn.init.normal_(model.norm2.weight)
+        optimizer = torch.optim.Adam(model.parameters(), lr)
+        with sdpa_kernel(backend):
+            return watched(model, lambda m: train(m, 3, optimizer, lambda _: data), level="digest")
+
+    reference = run(SDPBackend.MATH)
+
+    assert samerun.compare(reference, run(SDPBackend.FLASH_ATTENTION)).verdict == "inconclusive"
+    assert blamed(reference, run(SDPBackend.FLASH_ATTENTION, 1.1e-3))[::2] == (1, "update")
 
 
 def test_tolerance_follows_the_coarsest_dtype_that_fed_the_entry(watched):

@@ -77,7 +77,10 @@ class Noise:
                 received = self._received[site]
                 if suspect and before and _optimizer_explains(before, pair, received, stride):
                     _excuse(pair)
-                if suspect and pair.status == "close" and before and _is_bias(entry):
+                elif suspect and before and _digests_cannot_tell(before, pair):
+                    assert found is not None
+                    pair.finding = structs.replace(found, status="unchecked", reason="near_limit")
+                if suspect and pair.status != "different" and before and _is_bias(entry):
                     drift[site] = max(drift.get(site, 0.0), _largest_error(pair))
                 recent = before.gradients[-_REMEMBERED:] if before else []
                 self._history[key] = _History(pair, recent, bool(before and before.noisy))
@@ -174,6 +177,22 @@ def _optimizer_explains(before: _History, now: Pair, received: float, stride: fl
     reach = 2 * distance(old_r, old_c) + 8 * distance(old_r, new_r)
     reach += stride * math.sqrt(now.entry.size)
     return before.noisy and distance(new_r, new_c) <= reach
+
+
+def _digests_cannot_tell(before: _History, now: Pair) -> bool:
+    """Whether Adam may have done this, through some elements whose gradients are noise.
+
+    Those are a few of a matrix's, and a third of a fused query, key and value bias's.
+    """
+    assert now.finding is not None
+    old, statuses = before.weights, {pair.status for pair in before.gradients}
+    if not now.finding.estimated or "close" not in statuses or statuses - {"identical", "close"}:
+        return False
+    if old.status == "different" or now.status == "close":
+        return False
+    step = _stride(old.entry, now.entry) * math.sqrt(now.entry.size)
+    carried = _largest_error(old) if old.finding and old.entry.digest else 0.0
+    return _largest_error(now) <= 2 * carried + step * (1 if _is_bias(now.entry) else 0.01)
 
 
 def _flat(entry: Entry) -> Array:
