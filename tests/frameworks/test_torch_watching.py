@@ -112,6 +112,23 @@ def test_an_output_that_is_an_object_is_not_passed_over(watched, wrap, verdict):
     assert samerun.compare(run(1.0), run(2.0)).verdict == verdict
 
 
+@pytest.mark.parametrize(("fullgraph", "verdict"), [(True, "inconclusive"), (False, "identical")])
+def test_logging_inside_compiled_code_does_not_raise(folder, fullgraph, verdict):
+    @torch.compile(backend="eager", fullgraph=fullgraph)
+    def double(x):
+        samerun.log("x", x)
+        return x * 2
+
+    torch.compiler.reset()
+    with samerun.record(folder()) as run:
+        for _ in range(12):
+            assert double(torch.ones(2)).tolist() == [2, 2]
+            samerun.step()
+
+    assert len(samerun.load(run.path).entries) == 12
+    assert samerun.compare(run.path, run.path).verdict == verdict
+
+
 def test_tied_weights_take_the_first_key_and_the_whole_gradient(watched):
     model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5, bias=False))
     model[1].weight = model[0].weight

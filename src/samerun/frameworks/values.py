@@ -35,6 +35,12 @@ def is_torch_tensor(value: object) -> bool:
     return isinstance(value, loaded_type("torch", "Tensor"))
 
 
+def is_being_compiled() -> bool:
+    """Whether torch.compile is tracing the caller. Never imports torch."""
+    compiler = sys.modules.get("torch.compiler")
+    return compiler is not None and bool(compiler.is_dynamo_compiling())
+
+
 def is_array(value: object) -> bool:
     """Whether `value` is a tensor of any framework."""
     kind = type(value)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from samerun.errors import StateError, UsageError, warn
 from samerun.frameworks.sink import Site
-from samerun.frameworks.values import Gap, leaves, loaded_type
+from samerun.frameworks.values import Gap, is_being_compiled, leaves, loaded_type
 from samerun.recording import active
 from samerun.recording.background import Background
 from samerun.recording.inventory import Inventory
@@ -100,7 +100,7 @@ class Recording:
             for model in models:
                 if not model.ever_called and (root := model.root()) is not None:
                     self._inventory.add_model(model.name, root, None)
-            if self._used:
+            if self._used or self._logged_in_graph:
                 self._end_step(finished=clean)
             self._write_setup()
         finally:
@@ -136,6 +136,14 @@ class Recording:
 
     def log(self, name: str, value: object) -> None:
         """Do what `samerun.log` does."""
+        if is_being_compiled():
+            from samerun.frameworks.torch.compiling import between_graphs, forbids_graph_breaks
+
+            if forbids_graph_breaks():
+                self._logged_in_graph = True  # the compiler repeats this each time the graph runs
+            else:
+                between_graphs(self.log, name, value)
+            return
         in_step = self._watcher.precision if self._watcher else None
         try:
             self._inventory.note_numerics()
@@ -240,9 +248,11 @@ class Recording:
         self._positions = itertools.count()
         self._calls: dict[tuple[str, str | None, str], tuple[int, set[int] | None]] = {}
         self._unobserved: dict[Unobserved, None] = {}
-        self._used = self._step_due = False
+        self._used = self._step_due = self._logged_in_graph = False
 
     def _end_step(self, *, finished: bool) -> None:
+        if self._logged_in_graph:
+            self.add("value", _LOGGED, _HOLE, Gap("logged under fullgraph=True; use --eager"))
         if self._watcher is not None:
             self._watcher.end_step()
         with self._lock:
