@@ -9,6 +9,7 @@ import __future__
 import ast
 import copy
 import dis
+import hashlib
 import inspect
 import linecache
 import textwrap
@@ -17,8 +18,6 @@ from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from types import CodeType, FunctionType
 from typing import NamedTuple
-
-import xxhash
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -185,7 +184,7 @@ def code_hash(code: CodeType) -> str:
         for c in code.co_consts
     ]
     parts = (code.co_code, constants, code.co_names, code.co_varnames, code.co_freevars)
-    return xxhash.xxh3_64_hexdigest(repr(parts).encode(errors="backslashreplace"))
+    return _hash(repr(parts))
 
 
 @lru_cache(maxsize=4096)
@@ -194,7 +193,11 @@ def tree_hash(node: Definition) -> str:
     if not isinstance(node, ast.Lambda) and ast.get_docstring(node) is not None:
         node = copy.copy(node)
         node.body = node.body[1:]
-    return xxhash.xxh3_64_hexdigest(ast.unparse(node).encode(errors="backslashreplace"))
+    return _hash(ast.unparse(node))
+
+
+def _hash(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).hexdigest()
 
 
 @lru_cache(maxsize=4096)
