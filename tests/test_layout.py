@@ -4,7 +4,8 @@ from pathlib import Path
 SOURCE = Path(__file__).parent.parent / "src" / "samerun"
 LAYERS = [
     {"errors"},
-    {"store", "source", "frameworks"},
+    {"source", "frameworks"},
+    {"store"},
     {"setup"},
     {"comparison"},
     {"recording"},

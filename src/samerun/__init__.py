@@ -11,7 +11,8 @@ from samerun.recording.active import log, step
 
 if TYPE_CHECKING:
     from samerun.comparison.compare import compare
-    from samerun.comparison.result import Comparison, Culprit, Finding
+    from samerun.comparison.result import Comparison, Culprit, Finding, Mismatch
+    from samerun.dumper.dumper import TensorDumper
     from samerun.recording.recording import Recording, record
     from samerun.report.html import render_html
     from samerun.report.text import render_text
@@ -22,7 +23,9 @@ if TYPE_CHECKING:
     from samerun.setup.traceable import traceable
     from samerun.store.description import Setup, Table
     from samerun.store.entry import Entry
-    from samerun.store.run import Run, load
+    from samerun.store.opening import load
+    from samerun.store.run import Run
+    from samerun.testing.assertion import assert_same
 
 __version__ = "0.1.0"
 
@@ -36,7 +39,7 @@ _HOMES = {
     "render_text": "report.text",
     "Entry": "store.entry",
     "Run": "store.run",
-    "load": "store.run",
+    "load": "store.opening",
     "describe": "setup.describe",
     "traceable": "setup.traceable",
     "trace_model": "setup.models",
@@ -46,6 +49,9 @@ _HOMES = {
     "Table": "store.description",
     "Change": "setup.changes",
     "render_html": "report.html",
+    "TensorDumper": "dumper.dumper",
+    "assert_same": "testing.assertion",
+    "Mismatch": "comparison.result",
 }
 
 __all__ = [
@@ -55,12 +61,15 @@ __all__ = [
     "Entry",
     "Finding",
     "InputSpec",
+    "Mismatch",
     "Recording",
     "Run",
     "SamerunError",
     "SamerunWarning",
     "Setup",
     "Table",
+    "TensorDumper",
+    "assert_same",
     "compare",
     "describe",
     "load",

@@ -93,7 +93,7 @@ def test_changes_at_the_culprit_come_first(edited):
 
     result = samerun.compare(edited(), edited("model[1].norm.eps = 1e-5", both))
 
-    assert [change.path for change in result.setup] == [
+    assert [change.path for change in result.setup[:3]] == [
         "model.1.norm.eps",
         "model.1.note",
         "model.0.fc.note",

@@ -1,22 +1,43 @@
 """`samerun diff`."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import click
 
 from samerun.cli.terminal import echo, progress_bar
 
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def tolerance_options(command: F) -> F:
+    """Add the options that say what counts as a difference."""
+    for option in reversed(
+        [
+            click.option(
+                "--exact", is_flag=True, help="Accept only entries that match bit for bit."
+            ),
+            click.option(
+                "--rtol", type=float, help="Allow |c - r| <= atol + rtol * |r| for each element."
+            ),
+            click.option("--atol", type=float, help="See --rtol. A missing one is 0."),
+            click.option(
+                "--ignore", multiple=True, metavar="GLOB", help="Leave out these entries."
+            ),
+        ]
+    ):
+        command = option(command)
+    return command
+
 
 @click.command()
 @click.argument("reference")
 @click.argument("candidate")
-@click.option("--exact", is_flag=True, help="Accept only entries that match bit for bit.")
-@click.option("--rtol", type=float, help="Allow |c - r| <= atol + rtol * |r| for each element.")
-@click.option("--atol", type=float, help="See --rtol. A missing one is 0.")
-@click.option("--ignore", multiple=True, metavar="GLOB", help="Leave out these entries.")
+@tolerance_options
 @click.option("--json", "as_json", is_flag=True, help="Print every finding, as JSON.")
 def diff(reference: str, candidate: str, as_json: bool, **options: Any) -> int:
-    """Compare two runs. Exit with 0 if they are the same, 1 if not, 2 if it cannot tell."""
+    """Compare two runs or files. Exit with 0 if they are the same, 1 if not, 2 if it cannot
+    tell."""
     from samerun.comparison.compare import compare
     from samerun.report.text import render_text
 

@@ -6,6 +6,7 @@ import sys
 import click
 
 from samerun import __version__
+from samerun.cli.check import check
 from samerun.cli.diff import diff
 from samerun.cli.record import record
 from samerun.cli.show import show
@@ -22,7 +23,7 @@ def samerun(context: click.Context) -> int:
     return 2
 
 
-for _command in (record, diff, show):
+for _command in (record, diff, check, show):
     samerun.add_command(_command)
 
 

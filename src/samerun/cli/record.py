@@ -1,10 +1,12 @@
 """`samerun record`."""
 
+import sys
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
+
+from samerun.cli.diff import tolerance_options
 
 if TYPE_CHECKING:
     from samerun.recording.launcher import Program
@@ -55,6 +57,8 @@ def program_of(module: str | None, words: tuple[str, ...]) -> "Program":
 @click.option("--include", multiple=True, metavar="GLOB", help="Record only these entries.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out these entries.")
 @click.option("--eager", is_flag=True, help="Run compiled code eagerly, to see inside it.")
+@click.option("--against", metavar="DIR", help="Stop at the first difference from this run.")
+@tolerance_options
 @click.option("-m", "module", metavar="MODULE", help="Run a module, as python -m does.")
 @click.argument("words", nargs=-1, metavar="SCRIPT [ARGS]...")
 def record(
@@ -65,4 +69,14 @@ def record(
     from samerun.recording.launcher import launch
 
     program = program_of(module, words)
-    return partial(launch, program, recording.record(output, **options).__enter__())
+    # By identity, since a tolerance of 0 is one that was given.
+    given = {k: v for k, v in options.items() if v is not None and v is not False and v != ()}
+    started = recording.record(output, **given).__enter__()
+
+    def run() -> None:
+        launch(program, started)
+        if started.comparison is not None:
+            click.echo(started.comparison, err=True)
+            sys.exit(started.comparison.exit_status)
+
+    return run

@@ -14,6 +14,6 @@ def show(run: str, steps: str | None, include: tuple[str, ...]) -> None:
     from samerun.recording.options import parse_steps
     from samerun.report.listing import render_listing
     from samerun.store.globs import Globs
-    from samerun.store.run import open_run
+    from samerun.store.opening import open_run
 
     echo(render_listing(open_run(run), parse_steps(steps), Globs(include)))

@@ -7,7 +7,14 @@ from contextlib import contextmanager
 
 import click
 
-_COLOURS = {"IDENTICAL": "green", "CLOSE": "green", "DIFFERENT": "red", "INCONCLUSIVE": "yellow"}
+_COLOURS = {
+    "IDENTICAL": "green",
+    "CLOSE": "green",
+    "DIFFERENT": "red",
+    "INCONCLUSIVE": "yellow",
+    "DETERMINISTIC": "green",
+    "NOT DETERMINISTIC": "red",
+}
 _QUIET_SECONDS = 0.7
 
 

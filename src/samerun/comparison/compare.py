@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from samerun.comparison import kernel
+from samerun.comparison.aligning import align_runs
 from samerun.comparison.blame import Blame
 from samerun.comparison.judge import finding, is_identical, judge
 from samerun.comparison.noise import Noise
@@ -19,9 +20,9 @@ from samerun.comparison.tolerance import Rule
 from samerun.setup.changes import Focus, changes
 from samerun.store.entry import Unobserved
 from samerun.store.globs import Globs
-from samerun.store.run import Run, Step, open_run
+from samerun.store.opening import RunLike, open_run
+from samerun.store.run import Run, Step
 
-RunLike = str | os.PathLike[str] | Run
 Progress = Callable[[float], None]
 
 _MAX_THREADS = 8
@@ -39,6 +40,8 @@ def compare(
 ) -> Comparison:
     """Say whether two runs are the same and, if not, where they first differ.
 
+    Each is a run folder, a TensorDumper folder, or a safetensors, NumPy or torch file.
+
     Args:
         exact: Accept only entries that match bit for bit.
         rtol, atol: Use NumPy's rule, `|c - r| <= atol + rtol * |r|`, in place of the default
@@ -47,10 +50,23 @@ def compare(
         progress: Called from time to time with the share of the work that is done.
     """
     rule, ignored = Rule(exact, rtol, atol), Globs(ignore)
-    runs = open_run(reference), open_run(candidate)
+    return compare_runs(open_run(reference), open_run(candidate), rule, ignored, progress)
+
+
+def compare_runs(
+    reference: Run,
+    candidate: Run,
+    rule: Rule,
+    ignored: Globs,
+    progress: Progress | None = None,
+    steps: Container[int] | None = None,
+) -> Comparison:
+    """Do what `compare` does, for all steps or only for `steps`."""
+    runs = align_runs(reference, candidate)
     ranks: dict[int, list[int]] = defaultdict(list)
     for step, rank in sorted({(s, r) for run in runs for r, ss in run.steps.items() for s in ss}):
-        ranks[step].append(rank)
+        if steps is None or step in steps:
+            ranks[step].append(rank)
     with Comparer(rule, ignored) as comparer:
         for done, step in enumerate(ranks):
 

@@ -24,8 +24,6 @@ def estimate(
     assert reference.dtype is not None
     kind = family(reference.dtype)
     r, c = _summary(reference).digest, _summary(candidate).digest
-    if r.hash == c.hash and reference.dtype == candidate.dtype:
-        return "close", "bits", {"rel_l2": 0.0}
     if r.nonfinite_hash != c.nonfinite_hash:
         return "different", "nonfinite", {"rel_l2": math.inf}
     if kind == "opaque":

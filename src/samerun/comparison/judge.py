@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from samerun.comparison import kernel
+from samerun.comparison.aligning import align_types
 from samerun.comparison.estimate import estimate
 from samerun.comparison.measure import Measure, exact_floats, ratio
 from samerun.comparison.result import Finding, Reason, Side, Status, Value
@@ -15,6 +16,7 @@ from samerun.comparison.tolerance import Rule, default_limit, precision_of
 from samerun.errors import FormatError
 from samerun.store.dtypes import Array, as_bytes, family, widen
 from samerun.store.entry import Entry
+from samerun.store.loose import with_digest
 
 MASK_BELOW = -9984.0
 """Attention masks hold -1e4 (-9984 in bfloat16), -1e9 or the dtype's lowest number."""
@@ -46,7 +48,16 @@ def judge(
     if reference.gap is not None or candidate.gap is not None:
         return finding(reference, candidate, "unchecked", "gap")
     if reference.dtype is None or candidate.dtype is None:
+        if (
+            (reference.constant or candidate.constant) == ("empty", "")
+            and not (reference.size and candidate.size)
+            and (reference.untyped or candidate.untyped)
+        ):
+            return None  # JSON writes an empty list and an empty tensor alike
         return finding(reference, candidate, "different", "constant")
+    if reference.untyped or candidate.untyped:
+        reference, candidate = align_types(reference, candidate)
+        assert reference.dtype is not None and candidate.dtype is not None
     if reference.shape != candidate.shape:
         return finding(reference, candidate, "different", "shape")
     kind = family(reference.dtype)
@@ -56,9 +67,15 @@ def judge(
     if rule.default and kind in ("float", "complex"):
         limit = default_limit(precision_of(reference, candidate), reference.kind)
     if not (reference.full and candidate.full):
+        reference, candidate = with_digest(reference), with_digest(candidate)
+        if is_identical(reference, candidate):
+            return None
         status, reason, figures = estimate(reference, candidate, rule, limit, MASK_BELOW)
         return finding(reference, candidate, status, reason, limit=limit, estimated=True, **figures)
     r, c = reference.source.view(reference), candidate.source.view(candidate)
+    unhashed = reference.digest is None or candidate.digest is None
+    if unhashed and r.dtype == c.dtype and _first_other_bits(r, c) is None:
+        return None
     if kind == "opaque":
         index = _first_other_bits(r, c)
         found = Measure(index=index or 0)
@@ -66,9 +83,7 @@ def judge(
         found = kernel.measure(r, c, rule.bounds, mapper)
         index = found.index if found.max_abs or r.dtype != c.dtype else _first_other_bits(r, c)
     if index is None:
-        if reference.digest and candidate.digest:
-            raise FormatError(f"{reference.name} at step {reference.step} does not match its hash")
-        return None
+        raise FormatError(f"{reference.name} at step {reference.step} does not match its hash")
     if limit is None:
         close = not (rule.exact or found.mismatches or kind == "opaque")
     else:

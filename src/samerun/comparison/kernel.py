@@ -81,7 +81,7 @@ def _chunk(r: Array, c: Array, bounds: Bounds, blank: float | None, start: int) 
     r, c = r[start : start + CHUNK], c[start : start + CHUNK]
     rows, scan = None, accelerator.scan
     fusable = {name_of(r.dtype), name_of(c.dtype)} <= _SECONDS_SAVED_PER_ELEMENT.keys()
-    if scan is not None and fusable and blank is None:
+    if scan is not None and fusable and blank is None and r.flags.aligned and c.flags.aligned:
         rows = scan(r, c, *_screen(bounds), BLOCK)
     blocks = []
     for number, offset in enumerate(range(0, r.size, BLOCK)):

@@ -69,21 +69,42 @@ def merge(parts: Sequence[Measure]) -> Measure:
     )
 
 
+def worst_elements(reference: Array, candidate: Array, bounds: Bounds, count: int) -> list[int]:
+    """Return the flat indices of up to `count` mismatches, the largest error first."""
+    r, c = reference.reshape(-1), candidate.reshape(-1)
+    found: list[tuple[float, int]] = []
+    for start in range(0, r.size, 2**16):
+        with np.errstate(all="ignore"):
+            _, _, gaps, wrong = _errors(r[start : start + 2**16], c[start : start + 2**16], bounds)
+        places = np.flatnonzero(wrong)
+        places = places[np.argsort(-gaps[places].astype(np.float64), kind="stable")[:count]]
+        found = sorted(found + [(-float(gaps[at]), start + at) for at in places.tolist()])[:count]
+    return [index for _, index in found]
+
+
+def _errors(
+    reference: Array, candidate: Array, bounds: Bounds
+) -> tuple[Array, Array, Array, Array]:
+    """Return both blocks as finite floats, each element's error, and which are mismatches."""
+    if family(name_of(reference.dtype)) == "integer":
+        gaps = _integer_gaps(reference, candidate)
+        r, c = reference.astype(np.float64), candidate.astype(np.float64)
+        allowed = np.minimum(bounds.atol + bounds.rtol * np.abs(r), 2.0**64 - 2048)
+        wrong = gaps > allowed.astype(np.uint64)
+    else:
+        r, c = exact_floats(reference), exact_floats(candidate)
+        same = _same(r.real, c.real) & _same(r.imag, c.imag)
+        finite = np.isfinite(r) & np.isfinite(c)
+        r, c = np.where(finite, r, 0), np.where(finite, c, 0)
+        gaps = np.where(finite | same, np.abs(c - r), np.inf)
+        wrong = (gaps > bounds.atol + bounds.rtol * np.abs(r)) | ~(finite | same)
+    return r, c, gaps, wrong
+
+
 def careful(reference: Array, candidate: Array, bounds: Bounds) -> Measure:
     """Measure two flat blocks of one family of dtypes, whatever they hold. Slow and exact."""
     with np.errstate(all="ignore"):
-        if family(name_of(reference.dtype)) == "integer":
-            gaps = _integer_gaps(reference, candidate)
-            r, c = reference.astype(np.float64), candidate.astype(np.float64)
-            allowed = np.minimum(bounds.atol + bounds.rtol * np.abs(r), 2.0**64 - 2048)
-            wrong = gaps > allowed.astype(np.uint64)
-        else:
-            r, c = exact_floats(reference), exact_floats(candidate)
-            same = _same(r.real, c.real) & _same(r.imag, c.imag)
-            finite = np.isfinite(r) & np.isfinite(c)
-            r, c = np.where(finite, r, 0), np.where(finite, c, 0)
-            gaps = np.where(finite | same, np.abs(c - r), np.inf)
-            wrong = (gaps > bounds.atol + bounds.rtol * np.abs(r)) | ~(finite | same)
+        r, c, gaps, wrong = _errors(reference, candidate, bounds)
         mismatches = int(np.count_nonzero(wrong))
         index = int((np.where(wrong, gaps, 0) if mismatches else gaps).argmax())
         (r_norm, r_unit), (c_norm, c_unit) = _normalised(r), _normalised(c)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from samerun.comparison import kernel
+from samerun.comparison.aligning import align_types
 from samerun.comparison.measure import Bounds
 from samerun.comparison.pairing import Pair
 from samerun.comparison.result import Region
@@ -16,6 +17,8 @@ def locate(pair: Pair) -> Region | None:
     reference, candidate, found = pair.reference, pair.candidate, pair.finding
     if not (reference and candidate and found and found.index and found.mismatches):
         return None
+    if reference.untyped or candidate.untyped:
+        reference, candidate = align_types(reference, candidate)
     r, c = reference.source.view(reference), candidate.source.view(candidate)
     total = None
     index: list[int | None] = []

@@ -139,3 +139,11 @@ class Comparison:
         import samerun  # views sit above this layer, so they are reached by their public name
 
         return samerun.render_text(self)
+
+
+class Mismatch(AssertionError):
+    """Two runs were expected to be the same. `comparison` says how they are not."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        super().__init__(comparison)
+        self.comparison = comparison

@@ -133,6 +133,15 @@ def to_array(leaf: Any) -> NDArray[Any]:
     return array
 
 
+def fed_by(leaf: Any) -> str | None:
+    """Return the coarsest dtype in the autograd graph behind a leaf, if it has one."""
+    if not is_torch_tensor(leaf):
+        return None
+    from samerun.frameworks.torch.tensors import graph_precision
+
+    return graph_precision(leaf)
+
+
 def _is_sparse(value: object) -> bool:
     sparse = sys.modules.get("scipy.sparse")
     return bool(sparse and hasattr(sparse, "issparse") and sparse.issparse(value))

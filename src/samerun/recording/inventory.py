@@ -14,12 +14,12 @@ from msgspec import structs
 
 from samerun.frameworks import objects
 from samerun.frameworks.values import leaves
-from samerun.recording.leaves import storable as storable_text
 from samerun.setup import environment, registry
 from samerun.setup.describe import as_node
 from samerun.setup.graph import Built, Node, flatten
 from samerun.setup.models import InputSpec
 from samerun.setup.reader import Reader
+from samerun.store.capture import storable as storable_text
 from samerun.store.description import ENVIRONMENT, Setup, Table
 
 MAX_UNASKED = 200
@@ -40,6 +40,7 @@ class Inventory:
         self._numerics_final = False
         self._git: Future[dict[str, str]] = Future()
         self.changed = True
+        self.left_out: set[str] = set()
         registry.listeners.append(self._built)
 
     def read_git(self) -> None:
@@ -98,6 +99,7 @@ class Inventory:
                 **environment.surroundings(),
                 "git": self._git.result(),
             }
+            found = {name: item for name, item in found.items() if name not in self.left_out}
             roots = {**self._roots, ENVIRONMENT: Node("Environment", ENVIRONMENT, "other", found)}
             setup = flatten(roots, self._resolve)
         paths = {str(self._run), os.path.relpath(self._run), f"./{os.path.relpath(self._run)}"}

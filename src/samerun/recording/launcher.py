@@ -69,9 +69,15 @@ def launch(program: Program, recording: Recording) -> None:
     failure: list[BaseException | None] = [None]
     # Registered first, so it runs after the program's threads and exit handlers.
     atexit.register(lambda: recording.__exit__(None, failure[0], None))
-    _after_import("torch", recording.watch_everything)
+    after_import("torch", recording.watch_everything)
     try:
-        program.run()
+        try:
+            program.run()
+        except SystemExit as exit:
+            if exit.code not in (None, 0):
+                raise
+        if recording.is_checked:  # an exit handler could not set the exit status
+            recording.__exit__(None, None, None)
     except BaseException as error:
         failure[0] = error
         sys.excepthook = _without_own_frames(sys.excepthook)
@@ -85,7 +91,7 @@ def _without_own_frames(hook: Callable[..., Any]) -> Callable[..., Any]:
         kept: list[types.TracebackType] = []
         while traceback is not None:
             code = traceback.tb_frame.f_code
-            if code is Program.run.__code__:
+            if code in (Program.run.__code__, launch.__code__):
                 kept.clear()
             elif not code.co_filename.startswith(_PACKAGE):
                 kept.append(traceback)
@@ -97,15 +103,15 @@ def _without_own_frames(hook: Callable[..., Any]) -> Callable[..., Any]:
     return show
 
 
-def _after_import(name: str, action: Callable[[], None]) -> None:
+def after_import(name: str, action: Callable[[], None]) -> Callable[[], None]:
     """Call `action` once the program has imported `name`. Importing it first would take away the
-    program's chance to set environment variables."""
+    program's chance to set environment variables. Returns a function that cancels this."""
 
     class Finder(importlib.abc.MetaPathFinder):
         def find_spec(self, fullname: str, path: Any, target: Any = None) -> Any:
             if fullname != name:
                 return None
-            others = (finder for finder in sys.meta_path if finder is not self)
+            others = (other for other in sys.meta_path if other is not self)
             spec = next(filter(None, (f.find_spec(fullname, path, target) for f in others)), None)
             loader: Any = spec and spec.loader
             if loader is not None:
@@ -114,13 +120,18 @@ def _after_import(name: str, action: Callable[[], None]) -> None:
                 def exec_module(module: types.ModuleType) -> None:
                     del loader.exec_module
                     execute(module)
-                    sys.meta_path.remove(self)
+                    cancel()
                     action()
 
                 loader.exec_module = exec_module
             return spec
 
+    def cancel() -> None:
+        sys.meta_path[:] = [other for other in sys.meta_path if other is not finder]
+
+    finder = Finder()
     if name in sys.modules:
         action()
     else:
-        sys.meta_path.insert(0, Finder())
+        sys.meta_path.insert(0, finder)
+    return cancel

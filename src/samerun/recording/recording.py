@@ -17,15 +17,18 @@ from samerun.frameworks.values import Gap, is_being_compiled, leaves, loaded_typ
 from samerun.recording import active
 from samerun.recording.background import Background
 from samerun.recording.inventory import Inventory
-from samerun.recording.leaves import fill, logged_precision, storable
+from samerun.recording.leaves import logged_precision, mask
 from samerun.recording.options import DEFAULT_BUDGET, Level, Options, parse_size, parse_steps
 from samerun.store import layout
+from samerun.store.capture import fill, storable
 from samerun.store.description import ENVIRONMENT
 from samerun.store.entry import Entry, Kind, Unobserved
 from samerun.store.globs import Globs
 
 if TYPE_CHECKING:
+    from samerun.comparison.result import Comparison
     from samerun.frameworks.torch.watcher import Watcher
+    from samerun.recording.live import LiveCheck
 
 M = TypeVar("M")
 
@@ -43,6 +46,8 @@ def record(
     include: Iterable[str] | str | None = None,
     exclude: Iterable[str] | str | None = None,
     eager: bool = False,
+    against: str | os.PathLike[str] | None = None,
+    **tolerance: Any,
 ) -> Recording:
     """Return a recording into the folder `path`, to be used in a `with` block.
 
@@ -54,16 +59,30 @@ def record(
         include: Record only entries whose name matches one of these globs.
         exclude: Leave out entries whose name matches one of these globs.
         eager: Run compiled code eagerly, so that its inner modules are seen.
+        against: Compare with this run while recording, and raise `Mismatch` at the first
+            difference. `exact`, `rtol`, `atol` and `ignore` then mean what they do in `compare`.
     """
     options = Options(level, parse_size(budget), parse_steps(steps), Globs(include), Globs(exclude))
     layout.check_vacant(Path(path), overwrite)
-    return Recording(Path(path), options, overwrite, eager)
+    live = None
+    if against is not None:
+        from samerun.recording.live import LiveCheck
+
+        live = LiveCheck(Path(against), Path(path), **tolerance)
+    elif tolerance:
+        raise UsageError(f"record takes no {', '.join(tolerance)}; tolerances go with against")
+    return Recording(Path(path), options, overwrite, eager, live)
 
 
 class Recording:
     """A run being recorded. `record` makes one."""
 
-    def __init__(self, path: Path, options: Options, overwrite: bool, eager: bool) -> None:
+    def __init__(
+        self, path: Path, options: Options, overwrite: bool, eager: bool, live: LiveCheck | None
+    ) -> None:
+        self.comparison: Comparison | None = None
+        """With `against`, how the runs compare, once the recording has ended cleanly."""
+        self._live = live
         self.path = path.absolute()
         self._options, self._overwrite, self._eager = options, overwrite, eager
         self.wants = options.wants
@@ -101,7 +120,7 @@ class Recording:
                 if not model.ever_called and (root := model.root()) is not None:
                     self._inventory.add_model(model.name, root, None)
             if self._used or self._logged_in_graph:
-                self._end_step(finished=clean)
+                self._end_step(finished=clean, checked=False)
             self._write_setup()
         finally:
             self._inventory.close()
@@ -111,6 +130,8 @@ class Recording:
             background.close(
                 None if clean else f"it ended with {type(error).__name__}", never_called
             )
+        if clean and self._live is not None:
+            self.comparison = self._live.conclude()
 
     def watch(self, model: M, name: str | None = None) -> M:
         """Record the inputs, outputs, weights and gradients of `model`'s modules; return it.
@@ -158,11 +179,20 @@ class Recording:
         self._steps_itself = True
         self._end_step(finished=True)
 
+    @property
+    def is_checked(self) -> bool:
+        """Whether it is compared with another run as it goes."""
+        return self._live is not None
+
     def watch_everything(self) -> None:
         """Adopt each outermost module, and end steps after optimizers. Needs torch imported."""
         self._automatic = True
         if self._background is not None:
             self._torch_watcher()
+
+    def leave_out_of_setup(self, *names: str) -> None:
+        """Store nothing under these names of the environment, such as `git`."""
+        self._inventory.left_out.update(names)
 
     def disown(self) -> None:
         """In a forked child: leave the folder to the parent. Takes no lock, as one may be held."""
@@ -196,12 +226,19 @@ class Recording:
             buffer=site.buffer,
         )
         array = fill(entry, leaf, precision)
+        mask(entry)
         with self._lock:
             if self._background is not None:
                 entry.call = self._free_call((kind, site.model, entry.name), call)
                 entry.position = self.reserve() if position is None else position
                 self._used = True
-                self._background.add(self._step, entry, array, self._options.keep(self._step))
+                suspect = self._live is not None and self._live.differs(self._step, entry, array)
+                keep = "all" if suspect else self._options.keep(self._step)
+                self._background.add(self._step, entry, array, keep)
+                if suspect and self._live is not None:
+                    self._write_setup()
+                    self._background.end_step(self._step, [], finished=False)
+                    self._live.confirm(self._step)
 
     def reserve(self) -> int:
         return next(self._positions)
@@ -223,6 +260,8 @@ class Recording:
         return self._background is not None and self._inventory.notice(role, obj)
 
     def fault(self, error: Exception) -> None:
+        if self._live is not None and error is self._live.mismatch:
+            raise error
         reason = f"{type(error).__name__}: {error}"
         if not self._faulted:
             self._faulted = True
@@ -250,7 +289,7 @@ class Recording:
         self._unobserved: dict[Unobserved, None] = {}
         self._used = self._step_due = self._logged_in_graph = False
 
-    def _end_step(self, *, finished: bool) -> None:
+    def _end_step(self, *, finished: bool, checked: bool = True) -> None:
         if self._logged_in_graph:
             self.add("value", _LOGGED, _HOLE, Gap("logged under fullgraph=True; use --eager"))
         if self._watcher is not None:
@@ -263,6 +302,8 @@ class Recording:
                 self._background.end_step(self._step, list(self._unobserved), finished=finished)
                 self._step += 1
                 self._start_step()
+                if checked and self._live is not None:
+                    self._live.end_step(self._step - 1)
 
     def _write_setup(self) -> None:
         assert self._background is not None

@@ -74,7 +74,7 @@ def _rank(found: _Found, place: str | None, cause: str | None) -> tuple[int, boo
     distance = 0
     if owner == ENVIRONMENT:
         tier = (
-            7 if words[1] in _BACKGROUND else 2 if seed and cause in ("input", "parameter") else 4
+            7 if words[1] in _BACKGROUND else 0 if seed and cause in ("input", "parameter") else 4
         )
         tier = 6 if tier == 4 and cause is None else tier
     elif (cause, found.kind) in (

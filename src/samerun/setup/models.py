@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,13 +65,13 @@ class _Origin:
     """A traced model's `fe_summary`. It follows the model into copies and pickles."""
 
     def __init__(self, model: object, notes: dict[str, Any]) -> None:
-        self._model, self.notes = weakref.ref(model), notes
+        self._model, self.notes = model, notes
 
     def __call__(self) -> list[Table]:
-        return describe(self._model()).tables
+        return describe(self._model).tables
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Origin, (self._model(), self.notes)
+        return _Origin, (self._model, self.notes)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """JSON documents that appear whole or not at all, and that show any damage."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -33,6 +34,16 @@ def replacing(path: Path) -> Iterator[Path]:
     except BaseException:
         temporary.unlink(missing_ok=True)
         raise
+
+
+def swap_folder(new: Path, path: Path, aside: Path) -> None:
+    """Put the folder `new` in the place of `path`. In between, the old one lies whole at
+    `aside`."""
+    if path.exists():
+        shutil.rmtree(aside, ignore_errors=True)
+        path.rename(aside)
+    new.rename(path)
+    shutil.rmtree(aside, ignore_errors=True)
 
 
 def write_document(path: Path, body: Any) -> None:

@@ -72,6 +72,8 @@ class Entry(Struct, omit_defaults=True, kw_only=True, gc=False):
     shape: Shape = ()
     precision: str | None = None
     """The coarsest dtype that fed the value, where that is coarser than its own."""
+    untyped: bool = False
+    """The numbers come from JSON, so `dtype` is only what holds them."""
     digest: Digest | None = None
     constant: tuple[Literal["none", "str", "int", "empty"], str] | None = None
     gap: str | None = None

@@ -42,6 +42,9 @@ class Run(ABC):
     """Why a rank did not finish, for each rank that did not."""
     never_called: tuple[str, ...] = ()
     """Watched models that no step saw."""
+    flat = False
+    """Whether it is only named values, as a file is, with no steps or kinds."""
+    nameless = False
 
     @abstractmethod
     def read_step(self, rank: int, step: int) -> Step:
@@ -179,15 +182,3 @@ class _PartSource:
         (start, length), dtype = entry.sketch, sketch_dtype(entry.dtype)
         stored = self.open(self.folder, self.sketches).raw("sketches")
         return dtypes.from_bytes(stored, dtype.name, [length // dtype.itemsize], start, length)
-
-
-def open_run(path: str | os.PathLike[str] | Run) -> Run:
-    """Open a run without reading its steps."""
-    return path if isinstance(path, Run) else RunFolder(Path(path))
-
-
-def load(path: str | os.PathLike[str]) -> Run:
-    """Open a run and read its list of entries. Tensors are read by `Entry.array`."""
-    run = open_run(path)
-    _ = run.entries, run.setup
-    return run

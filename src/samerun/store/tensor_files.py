@@ -17,17 +17,20 @@ from samerun.store.entry import Count, Shape
 
 MAX_HEADER_BYTES = 100_000_000
 
-_DTYPES = {
+DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
     "C64": "complex64",
     "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
-_WRITABLE = frozenset(_DTYPES.values())
+_WRITABLE = frozenset(DTYPES.values())
 
 
 class Slot(msgspec.Struct, gc=False):

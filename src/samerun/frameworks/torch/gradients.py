@@ -39,7 +39,7 @@ def _edge(tensor: torch.Tensor) -> Edge:
     return (id(tensor), -1) if tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)
 
 
-class _View:
+class View:
     """How to get a view's gradient from its base's.
 
     An in-place operation on a view rewires the graph around the view's node, so its gradient
@@ -55,7 +55,7 @@ class _View:
         self._counter.data = self._counter.new_empty(0)
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> _View | None:
+    def of(cls, tensor: torch.Tensor) -> View | None:
         base = tensor._base
         if base is None or base.grad_fn is None or base.dtype != tensor.dtype:
             return None
@@ -74,7 +74,7 @@ class Input:
     """Where a module's input stood in the graph before the module ran."""
 
     def __init__(self, tensor: torch.Tensor, receiver: Receiver) -> None:
-        self.receiver, self.edge, self.view = receiver, _edge(tensor), _View.of(tensor)
+        self.receiver, self.edge, self.view = receiver, _edge(tensor), View.of(tensor)
         self.base_edge = _edge(tensor._base) if self.view and tensor._base is not None else None
         self.device = tensor.device
 
@@ -112,7 +112,7 @@ class Gradients:
 
     def follow_output(self, tensor: torch.Tensor, receiver: Receiver) -> None:
         """Give `receiver` the gradient that reaches `tensor` as it is now."""
-        view, number = _View.of(tensor), sequence_number()
+        view, number = View.of(tensor), sequence_number()
 
         def direct(gradient: torch.Tensor) -> None:
             if view is None or not view.overwritten():
@@ -133,7 +133,7 @@ class Gradients:
     ) -> None:
         """Give each input's receiver what the nodes made since `start` pass back to it."""
         ends = {_edge(output): output for output in outputs}
-        targets: dict[Edge, list[tuple[_Share, _View | None]]] = {}
+        targets: dict[Edge, list[tuple[_Share, View | None]]] = {}
         for item in inputs:
             if item.edge in ends:  # returned as it came, so the module has no node of its own
                 self._listen(ends[item.edge], item.receiver)
@@ -219,7 +219,7 @@ class Gradients:
             self._on_leaves.append(handle)
 
     def _tap(
-        self, taps: list[tuple[int, _Share, _View | None]], passed: Sequence[Any], _: object
+        self, taps: list[tuple[int, _Share, View | None]], passed: Sequence[Any], _: object
     ) -> None:
         for slot, share, view in taps:
             share.arrived += 1

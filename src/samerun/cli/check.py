@@ -1,0 +1,81 @@
+"""`samerun check`."""
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from samerun.cli.record import ProgramCommand, program_of
+from samerun.cli.terminal import echo, progress_bar
+from samerun.errors import SamerunError
+
+if TYPE_CHECKING:
+    from samerun.comparison.result import Comparison
+
+
+@click.command(cls=ProgramCommand)
+@click.option("-o", "--output", metavar="DIR", help="Keep the runs, as DIR/first and DIR/second.")
+@click.option("--ignore", multiple=True, metavar="GLOB", help="Leave out these entries.")
+@click.option("--eager", is_flag=True, help="Run compiled code eagerly, to see inside it.")
+@click.option("--json", "as_json", is_flag=True, help="Print every finding, as JSON.")
+@click.option("-m", "module", metavar="MODULE", help="Run a module, as python -m does.")
+@click.argument("words", nargs=-1, metavar="SCRIPT [ARGS]...")
+def check(
+    output: str | None,
+    ignore: tuple[str, ...],
+    eager: bool,
+    as_json: bool,
+    module: str | None,
+    words: tuple[str, ...],
+) -> int:
+    """Run a script twice, and say whether it is deterministic or where it stops being so."""
+    from samerun.comparison.compare import compare
+    from samerun.store.layout import check_vacant
+
+    program_of(module, words)
+    program = ["-m", module, *words] if module is not None else ["--", *words]
+    with tempfile.TemporaryDirectory(prefix="samerun-") as scratch:
+        runs = {name: Path(output or scratch, name) for name in ("first", "second")}
+        for run in runs.values():
+            check_vacant(run, overwrite=False)
+        for name, run in runs.items():
+            command = [
+                sys.executable,
+                "-m",
+                "samerun",
+                "record",
+                "-o",
+                str(run),
+                *["--eager"] * eager,
+                *program,
+            ]
+            # The script's own output goes to stderr, so that stdout holds the answer alone.
+            if status := subprocess.call(command, stdin=subprocess.DEVNULL, stdout=2):
+                raise SamerunError(f"the {name} run of the script failed with exit status {status}")
+        with progress_bar("Comparing") as progress:
+            comparison = compare(*runs.values(), exact=True, ignore=ignore, progress=progress)
+        if as_json:
+            click.echo(comparison.to_json().encode())
+        else:
+            echo(_report(comparison, runs["first"]))
+    return comparison.exit_status
+
+
+def _report(comparison: "Comparison", run: Path) -> Iterator[str]:
+    from samerun.store.description import ENVIRONMENT
+    from samerun.store.run import RunFolder
+
+    if comparison.verdict == "identical":
+        yield "DETERMINISTIC: two runs gave the same bits"
+    elif comparison.verdict == "different":
+        yield "NOT DETERMINISTIC: two runs of the same command differ"
+    yield from str(comparison).splitlines()
+    environments = [
+        table.arguments for table in RunFolder(run).setup.tables if table.id == ENVIRONMENT
+    ]
+    if comparison.first and any(e.get("torch", {}).get("seed") == "unseeded" for e in environments):
+        yield "torch was not seeded when the model was first called: see torch.manual_seed."

@@ -1,0 +1,45 @@
+"""Opening whatever a path holds."""
+
+import os
+from pathlib import Path
+
+from samerun.errors import FormatError, MissingError
+from samerun.store import layout
+from samerun.store.readers import archives, dumps, weights
+from samerun.store.run import Run, RunFolder
+
+RunLike = str | os.PathLike[str] | Run
+
+_BY_SUFFIX = {
+    ".safetensors": weights.read_safetensors,
+    ".json": weights.read_shard_index,
+    ".npy": archives.read_npy,
+    ".npz": archives.read_npz,
+    **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt"), archives.read_torch),
+}
+
+
+def open_run(path: RunLike) -> Run:
+    """Open a run folder, a TensorDumper folder or a file of tensors, without reading its data."""
+    if isinstance(path, Run):
+        return path
+    path = Path(path)
+    if not path.exists():
+        raise MissingError(f"{path} does not exist")
+    if path.is_dir():
+        if (path / layout.MANIFEST).exists():
+            return RunFolder(path)
+        if found := dumps.find_dumps(path):
+            return dumps.DumpFolder(path, found)
+        return weights.read_folder(path) or RunFolder(path)
+    if path.is_file() and path.suffix.lower() in _BY_SUFFIX:
+        return _BY_SUFFIX[path.suffix.lower()](path)
+    kinds = ", ".join(suffix for suffix in _BY_SUFFIX if suffix != ".json")
+    raise FormatError(f"{path} is not a samerun run, a TensorDumper folder or one of {kinds}")
+
+
+def load(path: str | os.PathLike[str]) -> Run:
+    """Open a run, or a file of tensors, and list its entries. `Entry.array` reads a tensor."""
+    run = open_run(path)
+    _ = run.entries, run.setup
+    return run

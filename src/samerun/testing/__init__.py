@@ -1,0 +1,1 @@
+"""samerun in test suites."""

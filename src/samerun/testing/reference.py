@@ -1,0 +1,80 @@
+"""One test's recording, and its stored reference."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from samerun.comparison.compare import compare
+from samerun.errors import SamerunError
+from samerun.recording.launcher import after_import
+from samerun.recording.recording import record
+from samerun.store.documents import swap_folder
+from samerun.store.layout import check_vacant
+from samerun.store.opening import load
+
+FOLDER = "__samerun__"
+_HINT = "run pytest with --samerun-update"
+
+
+def reference_path(test_file: Path, name: str) -> Path:
+    """Return a test's own folder, whose name is safe and distinct on any file system."""
+    safe = re.sub(r"[^a-z0-9_]+", "-", name.lower())[:80].strip("-")
+    if safe != name:
+        safe += f"-{xxhash.xxh3_64_hexdigest(name.encode(errors='backslashreplace'))[:10]}"
+    return test_file.parent / FOLDER / test_file.stem / safe
+
+
+class ReferenceCheck(ExitStack):
+    """Records from entry until `finish`."""
+
+    def __init__(self, test_file: Path, name: str, update: bool, options: dict[str, Any]) -> None:
+        super().__init__()
+        self._reference, self._update = reference_path(test_file, name), update
+        self._tolerance = {
+            k: options.pop(k) for k in ("exact", "rtol", "atol", "ignore") if k in options
+        }
+        scratch = self.enter_context(tempfile.TemporaryDirectory(prefix="samerun-"))
+        self.recording = self.enter_context(record(scratch, **options))
+        # References are committed, and these would change with every checkout.
+        self.recording.leave_out_of_setup("git", "argv", "variables")
+        self.callback(after_import("torch", self.recording.watch_everything))
+
+    def finish(self) -> str | None:
+        """End the recording and compare or store it. Return what is wrong, if anything."""
+        self.recording.__exit__(None, None, None)
+        try:
+            return self._store() if self._update else self._compare()
+        except (SamerunError, OSError) as error:
+            return str(error)
+
+    def _compare(self) -> str | None:
+        if not self._reference.exists():
+            return f"there is no reference at {self._reference}. To store one, {_HINT}."
+        comparison = compare(self._reference, self.recording.path, **self._tolerance)
+        return (
+            f"{comparison}\nIf this change is meant, {_HINT}." if comparison.exit_status else None
+        )
+
+    def _store(self) -> str | None:
+        run = load(self.recording.path)
+        itself = compare(run, run, **self._tolerance)
+        if itself.exit_status:
+            return f"this run could never match, so it was not stored.\n{itself}"
+        self._reference.parent.mkdir(parents=True, exist_ok=True)
+        check_vacant(self._reference, overwrite=True)
+        new, aside = (
+            self._reference.with_name(f".{self._reference.name}.{s}") for s in ("new", "old")
+        )
+        shutil.rmtree(new, ignore_errors=True)
+        new.mkdir()
+        for child in run.path.iterdir():
+            (shutil.copytree if child.is_dir() else shutil.copy)(child, new / child.name)
+        swap_folder(new, self._reference, aside)
+        return None

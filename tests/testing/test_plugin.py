@@ -1,0 +1,70 @@
+TESTS = """
+    import os, pytest
+
+    @pytest.mark.parametrize("name", ["a/b", "a:b", "A/b", "x" * 300])
+    def test_values(samerun, name):
+        samerun.log("name", name)
+        samerun.log("n", float(os.environ["N"]))
+
+    class TestGroup:
+        @pytest.mark.samerun(atol=5)
+        def test_values(self, samerun):
+            samerun.log("n", float(os.environ["N"]))
+"""
+
+
+def test_references_are_stored_compared_and_updated(python, script, tmp_path):
+    def run(n, *flags):
+        return python(
+            "-m", "pytest", "-q", script(TESTS, "sub/test_it.py"), *flags, env={"N": n}
+        ).stdout
+
+    missing = run("1")
+    assert "5 failed" in missing
+    assert "--samerun-update" in missing
+
+    assert "5 passed" in run("1", "--samerun-update", "-n", "2")
+    assert len(list(tmp_path.glob("sub/__samerun__/test_it/*"))) == 5
+    assert "5 passed" in run("1", "-n", "2")
+
+    changed = run("2")
+    assert "4 failed, 1 passed in" in changed
+    assert "DIFFERENT from step 0, in n" in changed
+
+
+def test_a_failing_or_empty_test_stores_nothing(python, script, tmp_path):
+    source = """
+        def test_failing(samerun):
+            samerun.log("x", 1)
+            assert False
+        def test_empty(samerun):
+            pass
+    """
+
+    done = python("-m", "pytest", "-q", "--samerun-update", script(source, "test_it.py"))
+
+    assert "2 failed in" in done.stdout
+    assert not list(tmp_path.rglob("samerun.json"))
+
+
+def test_models_are_watched_unasked(python, script):
+    source = """
+        import os
+        def test_model(samerun):
+            import torch
+            torch.nn.Sequential(torch.nn.LayerNorm(2, float(os.environ["EPS"])))(torch.arange(2.0))
+    """
+    path = script(source, "test_it.py")
+    python("-m", "pytest", "--samerun-update", path, env={"EPS": "1e-5"})
+
+    assert "forward pass, in 0 (LayerNorm)" in python("-m", "pytest", path, env={"EPS": "1"}).stdout
+
+
+def test_other_suites_load_nothing(python, script):
+    source = """
+        import sys
+        def test_it():
+            assert not {"samerun.store", "samerun.recording.recording"} & set(sys.modules)
+    """
+
+    assert python("-m", "pytest", script(source, "test_it.py")).returncode == 0
