@@ -45,6 +45,18 @@ def test_the_ending_comes_through_unchanged(script, python, cli, tmp_path, endin
     assert samerun.load(tmp_path / "run").complete == (plain.returncode == 0)
 
 
+@pytest.mark.parametrize("words", [["pkg"], ["-m", "pkg"], ["pkg.zip"]])
+def test_a_folder_that_cannot_run_leaves_the_old_run(script, python, cli, logged, words):
+    script("", "pkg/train.py")
+    python("-m", "zipfile", "-c", "pkg.zip", "pkg")
+    old = logged(1)
+
+    done = cli("record", "-o", old, "--overwrite", *words)
+
+    assert (done.returncode, "no __main__.py" in done.stderr) == (2, True)
+    assert len(samerun.load(old).entries) == 1
+
+
 def test_late_threads_and_a_changed_directory(script, cli, tmp_path):
     source = """
         import os, threading, samerun

@@ -33,10 +33,13 @@ class Program:
         if not self.is_module:
             if not os.path.exists(self.target):
                 raise MissingError(f"the script {self.target} does not exist")
+            archive = pkgutil.get_importer(os.path.abspath(self.target))
+            if archive is not None and not archive.find_spec("__main__", None):
+                raise MissingError(f"{self.target} is not a script, and has no __main__.py")
             return
         top = self.target.partition(".")[0]
         spec = top and (
-            importlib.machinery.PathFinder.find_spec(top, [os.getcwd()])
+            importlib.machinery.PathFinder.find_spec(top, [os.getcwd(), *sys.path])
             or importlib.util.find_spec(top)
         )
         for name in self.target.split(".")[1:]:
@@ -44,6 +47,9 @@ class Program:
             spec = importlib.machinery.PathFinder.find_spec(name, list(places)) if places else None
         if not spec:
             raise MissingError(f"there is no module named {self.target}")
+        places = spec.submodule_search_locations
+        if places and not importlib.machinery.PathFinder.find_spec("__main__", list(places)):
+            raise MissingError(f"the package {self.target} has no __main__.py")
 
     def run(self) -> None:
         """Become the program: its `__main__`, `sys.argv` and `sys.path[0]` stay in place."""
