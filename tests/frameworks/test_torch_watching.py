@@ -21,6 +21,21 @@ def unobserved(run):
     return {item.name: item.reason for item in samerun.load(run).unobserved}
 
 
+def test_swapped_parameters_keep_their_gradients_recorded(watched):
+    def program(model):
+        for dtype in (torch.float32, torch.float64):
+            model.to(dtype)(torch.ones(2, dtype=dtype)).sum().backward()
+            samerun.step()
+
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        entries = samerun.load(watched(nn.Linear(2, 2, bias=False), program)).entries
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+
+    assert [e.dtype for e in entries if e.kind == "parameter_gradient"] == ["float32", "float64"]
+
+
 def test_recording_changes_no_bit_and_draws_no_number(watched):
     def model():
         return nn.Sequential(Net(), nn.Dropout(0.3))

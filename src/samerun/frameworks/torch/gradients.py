@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle, unserializable_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
 from samerun.frameworks.sink import Sink
 from samerun.frameworks.torch.tensors import unnoticed
@@ -108,7 +107,8 @@ class Gradients:
         self._pass: _Pass | None = None
         self.closed = False
         self._on_leaves: list[RemovableHandle] = []
-        self._on_parameters = WeakIdKeyDictionary()
+        self._on_parameters: dict[int, RemovableHandle] = {}
+        """By the parameter's id: `swap_tensors` refuses a tensor that has a weak reference."""
 
     def follow_output(self, tensor: torch.Tensor, receiver: Receiver) -> None:
         """Give `receiver` the gradient that reaches `tensor` as it is now."""
@@ -167,7 +167,15 @@ class Gradients:
         self, parameter: torch.Tensor, receiver: Callable[[torch.Tensor, int], None]
     ) -> None:
         """Give `receiver` the parameter's `.grad` after each backward pass, and its position."""
-        if parameter in self._on_parameters or not (parameter.requires_grad and parameter.is_leaf):
+        if not (parameter.requires_grad and parameter.is_leaf):
+            return
+        known, hooks = self._on_parameters.get(id(parameter)), parameter._post_accumulate_grad_hooks
+        followed = known is not None and hooks is not None and known.hooks_dict_ref() is hooks
+        if hooks is not None and len(hooks) == int(followed):
+            # A swap keeps this dictionary but detaches it from autograd, and assigning it attaches
+            # it again. With the user's hooks in it, that would bring those back to life too.
+            parameter._post_accumulate_grad_hooks = hooks
+        if followed:
             return
 
         def accumulated(tensor: torch.Tensor) -> None:
@@ -185,7 +193,7 @@ class Gradients:
                 self._pass.parameters[id(tensor)] = deliver
 
         hook = self._guarded(accumulated)
-        self._on_parameters[parameter] = parameter.register_post_accumulate_grad_hook(hook)
+        self._on_parameters[id(parameter)] = parameter.register_post_accumulate_grad_hook(hook)
         _move_to_front(parameter._post_accumulate_grad_hooks)
 
     def end_step(self) -> None:
@@ -195,6 +203,9 @@ class Gradients:
             for handle in self._on_leaves:
                 handle.remove()
             self._on_leaves.clear()
+            for key, handle in list(self._on_parameters.items()):
+                if handle.hooks_dict_ref() is None:
+                    del self._on_parameters[key]
 
     def abandon_pass(self) -> None:
         """Forget a backward pass that raised, whose end will never be announced."""
