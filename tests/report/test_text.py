@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 import samerun
 
@@ -22,6 +23,20 @@ def test_the_report_says_where_the_error_sits(logged, where, words, error):
     candidate[where] += error
 
     assert words in str(samerun.compare(logged(reference), logged(candidate)))
+
+
+@pytest.mark.parametrize(("before", "after"), [(True, False), (3, 4), ("sum", "mean")])
+def test_a_setting_reads_as_its_two_values(watched, before, after):
+    class Model(torch.nn.Module):
+        def forward(self, x, mode):
+            return x
+
+    runs = [watched(Model(), lambda m, v=v: m(torch.ones(2), v)) for v in (before, after)]
+
+    text = str(samerun.compare(*runs))
+
+    assert f"{before!r} -> {after!r} (--ignore '*input.mode' leaves it out)" in text
+    assert samerun.compare(*runs, ignore="*input.mode").verdict == "identical"
 
 
 def test_a_column_shows_through_rounding_everywhere(logged):

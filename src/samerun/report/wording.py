@@ -76,11 +76,14 @@ def difference(found: Finding) -> str:
         gap = reference if reference.dtype is None and reference.value else candidate
         return f"not captured ({plain(str(gap.value), 120)})"
     if found.reason in ("shape", "dtype", "constant"):
-        return f"{holds(reference)} -> {holds(candidate)}"
+        hint = _way_out(found) if reference.dtype is candidate.dtype is None else ""
+        return f"{holds(reference)} -> {holds(candidate)}{hint}"
     if found.reason == "nonfinite":
         return "NaN or infinity on one side only"
     if found.reason == "bits":
         return "other bits"
+    if not reference.shape and isinstance(reference.value, int):
+        return change(reference.value, candidate.value) + _way_out(found)
     if found.rel_l2 is None:
         return "other contents"
     error = f"relative error {'about ' if found.estimated else ''}{short(found.rel_l2)}"
@@ -89,3 +92,11 @@ def difference(found: Finding) -> str:
     if found.rel_l2 <= found.limit < (found.rel_max or 0):
         error += f", but {short(found.rel_max or 0)} at the worst element"
     return f"{error} (limit {short(found.limit)})"
+
+
+def _way_out(found: Finding) -> str:
+    """An argument such as `use_cache` may differ on purpose and change no number."""
+    if found.kind != "input":
+        return ""
+    pattern = "*" + found.name[found.name.find("input.") :]
+    return f" (--ignore {plain(pattern, 60)!r} leaves it out)"
