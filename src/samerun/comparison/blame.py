@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections import Counter
 from dataclasses import dataclass
+from itertools import takewhile
 
 from samerun.comparison.pairing import Pair
 from samerun.comparison.result import STATUSES, Cause, Culprit, Finding
 from samerun.comparison.tolerance import default_limit, precision_of, unit_roundoff
+from samerun.frameworks.precision import mantissa_bits
 
 
 @dataclass
@@ -123,7 +125,8 @@ def _culprit(suspect: _Suspect) -> Culprit:
     elif entry.kind == "parameter":
         cause = "update" if suspect.updated else "parameter"
     elif entry.kind == "input" and entry.caller is None:
-        cause = "input"
+        parent = _bypassed_parent(suspect.pair, own)
+        cause, module = ("input", module) if parent is None else ("forward", parent)
     else:
         cause = "forward" if entry.kind in ("input", "output") else "backward"
         if entry.kind in ("input", "gradient") and entry.caller is not None:
@@ -138,6 +141,21 @@ def _culprit(suspect: _Suspect) -> Culprit:
         entry.step, entry.rank, entry.model, module, cause, types.get(module), found,
         _worst(inputs), _worst(weights),
     )  # fmt: skip
+
+
+def _bypassed_parent(pair: Pair, pairs: list[Pair]) -> str | None:
+    """Return the module whose code made this input, if its own call went unseen, as in
+    `model.forward(x)`. What its first child gets, and ids and masks, are taken for data."""
+    entry = pair.entry
+    if not entry.module or not entry.shape or mantissa_bits(entry.dtype) is None:
+        return None
+    earlier = (p.entry for p in takewhile(lambda p: p is not pair, pairs))
+    called = [e.module or "" for e in earlier if e.kind == "output" and e.caller is None]
+    if not called or not called[-1] or entry.module == called[0]:
+        return None
+    parents = (path.split(".")[:-1] for path in (called[-1], entry.module))
+    shared = takewhile(lambda parts: parts[0] == parts[1], zip(*parents, strict=False))
+    return ".".join(part for part, _ in shared)
 
 
 def _nearest_observed(module: str, pairs: list[Pair]) -> str:
