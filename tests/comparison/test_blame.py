@@ -196,6 +196,34 @@ def test_tolerance_follows_the_coarsest_dtype_that_fed_the_entry(watched):
     assert samerun.compare(reference, watched(Net(), program(True, 1.001))).first.name == "own"
 
 
+@pytest.mark.parametrize(
+    "spare",
+    [
+        lambda model: model.register_buffer("spare", torch.ones(2).bfloat16()),
+        lambda model: model.embed.register_buffer("spare", torch.ones(2).bfloat16()),
+        lambda model: model.register_parameter("spare", nn.Parameter(torch.ones(2).bfloat16())),
+        lambda model: model.blocks[0].add_module("spare", nn.Linear(2, 2).bfloat16()),
+    ],
+)
+def test_an_unused_coarse_weight_loosens_nothing(watched, spare):
+    def run(eps):
+        model = Net()
+        spare(model)
+        model.blocks[1].norm.eps = eps
+        return watched(model, lambda m: train(m, 1))
+
+    assert blamed(run(1e-5), run(1e-3)) == (0, "blocks.1.norm", "forward")
+
+
+def test_a_coarse_weight_counts_where_the_graph_shows_its_use(watched):
+    def run(dtype):
+        model = nn.Sequential(Net().embed.to(dtype))
+        model.forward = lambda x: (x.to(dtype) @ model[0].weight.T + model[0].bias).float()
+        return watched(model, lambda m: train(m, 1))
+
+    assert samerun.compare(run(torch.float32), run(torch.bfloat16)).verdict == "close"
+
+
 def test_autocast_does_not_hide_another_learning_rate(watched):
     def run(lr):
         torch.manual_seed(0)

@@ -18,7 +18,7 @@ from samerun.frameworks.precision import coarser
 from samerun.frameworks.sink import Sink, Site
 from samerun.frameworks.torch import interception
 from samerun.frameworks.torch.gradients import Gradients, Input, in_backward, sequence_number
-from samerun.frameworks.torch.model import Member, Model, argument_names, join, unwrap
+from samerun.frameworks.torch.model import Member, Model, Weight, argument_names, join, unwrap
 from samerun.frameworks.torch.roster import Roster
 from samerun.frameworks.torch.rounding import hidden_precision
 from samerun.frameworks.torch.tensors import dtype_name, graph_precision, unnoticed
@@ -38,6 +38,8 @@ class _Call:
     recomputed: bool = False
     """A reentrant checkpoint is repeating this call, and only now builds its graph."""
     wrapped: bool = False
+    doubtful: bool = False
+    """It holds a coarse weight that it may not use."""
     start: int = 0
     inputs: list[Input] = field(default_factory=list)
 
@@ -228,7 +230,7 @@ class Watcher:
             elif tensor or (leaf is not None and is_data(leaf)):
                 if tensor:
                     self._feed(call, dtype_name(leaf.dtype))
-                    if kind == "input" and call.site.caller is None:
+                    if call.site.caller is None if kind == "input" else call.doubtful:
                         self._feed(call, graph_precision(leaf))
                 self._sink.add(kind, call.site, name, leaf, self._thread.precision, call.number)
             elif self._sink.wants(name):
@@ -265,7 +267,12 @@ class Watcher:
                 model.recorded.add(weight.key)
                 self._sink.add("parameter", site, weight.key, tensor, fed)
             if not only_buffers:
-                self._feed(call, coarser(dtype_name(tensor.dtype), model.trained.get(weight.key)))
+                self._feed(call, model.trained.get(weight.key))
+                dtype, so_far = dtype_name(tensor.dtype), self._thread.precision
+                if _surely_used(call, member, weight):
+                    self._feed(call, dtype)
+                elif coarser(so_far, dtype) != so_far:
+                    call.doubtful = True
             if tensor.requires_grad and self._sink.wants(weight.key):
                 receiver = partial(self._parameter_gradient, model, site, weight.key)
                 self._gradients.follow_parameter(tensor, receiver)
@@ -279,6 +286,14 @@ class Watcher:
         model.trained[key] = coarser(model.trained.get(key), self.precision)
         for name, leaf in leaves(key, gradient):
             self._sink.add("parameter_gradient", site, name, leaf, self.precision, 0, position)
+
+
+def _surely_used(call: _Call, member: Member, weight: Weight) -> bool:
+    """Whether the weight's dtype counts for the call without an autograd graph to show it."""
+    innermost = member is call.member and not member.children
+    if weight.buffer:
+        return innermost and all(other.buffer for other in member.weights)
+    return innermost or call.compiled
 
 
 def _has_gradient(tensor: torch.Tensor) -> bool:
