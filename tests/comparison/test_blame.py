@@ -234,6 +234,33 @@ def test_autocast_does_not_hide_another_learning_rate(watched):
     assert blamed(run(1e-4), run(2e-4)) == (1, "0", "update")
 
 
+LOSSES = torch.linspace(2.1, 3.3, 7).sqrt()
+
+
+@pytest.mark.parametrize(
+    ("reference", "candidate", "verdict"),
+    [
+        (1e-3, 1.04e-3, "different"),
+        (0.1, 0.104, "different"),
+        (0.5, 0.51, "different"),
+        (1e-3 * 0.9**7.5, 1.04e-3 * 0.9**7.5, "different"),
+        (1000000.0, 1000001.0, "different"),
+        (LOSSES[0].item(), (LOSSES * 1.01)[0].item(), "close"),
+        (sum(LOSSES.tolist()) / 7, sum((LOSSES * 1.01).tolist()) / 7, "close"),
+    ],
+)
+def test_only_floats_from_tensors_carry_autocast_s_error(watched, reference, candidate, verdict):
+    def run(number):
+        def program(model):
+            with torch.autocast("cpu", torch.bfloat16):
+                model(batch())
+            samerun.log("number", number)
+
+        return watched(Net(), program)
+
+    assert samerun.compare(run(reference), run(candidate)).verdict == verdict
+
+
 class Reordered(nn.Linear):
     def forward(self, x):
         return (x.unsqueeze(-2) * self.weight).flip(-1).sum(-1) + self.bias

@@ -48,17 +48,37 @@ class Rule:
 def precision_of(reference: Entry, candidate: Entry) -> str | None:
     """Return the coarsest float format that fed either entry; None for integers."""
     found = _coarsest(reference.dtype, candidate.dtype, reference.precision, candidate.precision)
-    if found == "float64" and _was_float32(reference) and _was_float32(candidate):
-        return "float32"
-    return found
+    one, other = _number(reference), _number(candidate)
+    if one is None or other is None:
+        return found
+    both_float32 = _fits_float32(one) and _fits_float32(other)
+    if one.is_integer() and other.is_integer():  # counts, unless float32 has no fractions left
+        return "float32" if both_float32 and abs(one) >= 2**23 else "float64"
+    if found == "float64":
+        return "float32" if both_float32 and reference.kind == "value" else found
+    measured = found != "float32" and _from_tensors(one) and _from_tensors(other)
+    return found if measured else "float32"
 
 
-def _was_float32(entry: Entry) -> bool:
-    """Whether a logged number is one that `.item()` could have given for a float32 tensor."""
-    if entry.kind != "value" or entry.shape or entry.dtype != "float64" or not entry.full:
-        return False
-    number = float(entry.source.view(entry))
+def _number(entry: Entry) -> float | None:
+    """Return the value of a Python float that was logged or passed to a module."""
+    single = entry.kind in ("value", "input") and not entry.shape and entry.dtype == "float64"
+    return float(entry.source.view(entry)) if single and entry.full else None
+
+
+def _fits_float32(number: float) -> bool:
+    """Whether `.item()` could have given this for a float32 tensor, or a coarser one."""
     return abs(number) < 3e38 and float(np.float32(number)) == number
+
+
+def _from_tensors(number: float) -> bool:
+    """Whether this is a result of `.item()`, or a sum or mean of up to about a thousand."""
+    if _fits_float32(number) or not math.isfinite(number):
+        return True
+    # Times the count, a mean gives a sum that fits 35 bits. A ratio such as 0.1 fits far fewer.
+    sums = np.frexp(math.frexp(number)[0] * np.arange(1, 1024, 2))[0] * 2.0**35
+    whole = np.round(sums[np.abs(sums - np.round(sums)) <= 2.0**-17])
+    return bool(whole.size and whole[0] % 2**23)
 
 
 @cache
