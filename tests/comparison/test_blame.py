@@ -310,3 +310,32 @@ def test_noise_does_not_excuse_a_real_change(watched, level):
     candidate = normalised(watched, Reordered, level, lambda model: model[0].bias.data.add_(0.1))
 
     assert blamed(reference, candidate) == (1, "0", "update")
+
+
+def with_a_noisy_element(watched, noise, fault=0.0, start=0):
+    """One element's gradient is far below Adam's epsilon, and differs between the runs."""
+    model, first = Net(), torch.arange(32).reshape(8, 4) == 0
+    model.embed.weight.register_hook(lambda gradient: gradient.masked_fill(first, noise))
+    model.blocks[1].right = nn.Sequential(model.blocks[1].right, scale := Scale())
+
+    def data(step):
+        scale.factor = 1 + fault * (step >= start)
+        return batch(step)
+
+    return watched(model, lambda m: train(m, 3, data=data))
+
+
+def test_what_a_set_aside_weight_accounts_for_is_close(watched):
+    result = samerun.compare(*(with_a_noisy_element(watched, n) for n in (1e-10, 1.3e-10)))
+
+    noise = {found.name for found in result.findings if found.reason == "noise"}
+    assert result.verdict == "close"
+    assert {"embed.weight", "embed.output"} <= noise
+
+
+@pytest.mark.parametrize("start", [0, 1, 2])
+def test_a_set_aside_weight_does_not_hide_a_fault(watched, start):
+    reference = with_a_noisy_element(watched, 1e-10)
+    candidate = with_a_noisy_element(watched, 1.3e-10, 1e-4, start)
+
+    assert blamed(reference, candidate) == (start, "blocks.1.right.1", "forward")

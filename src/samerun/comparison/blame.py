@@ -12,6 +12,9 @@ from samerun.comparison.result import STATUSES, Cause, Culprit, Finding
 from samerun.comparison.tolerance import default_limit, precision_of, unit_roundoff
 from samerun.frameworks.precision import mantissa_bits
 
+_ABRUPT = 4
+"""Noise raises the error that a jump is measured from, so after it a smaller jump is decisive."""
+
 
 @dataclass
 class Lead:
@@ -41,6 +44,7 @@ class Blame:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter(dict.fromkeys(STATUSES, 0))
         self._level = 0.0
+        self._noisy = False
         self._onset: _Suspect | None = None
         self._steepest: _Suspect | None = None
         self._origin: _Suspect | None = None
@@ -81,6 +85,9 @@ class Blame:
 
         if self._first is None and found.status in ("different", "missing", "extra"):
             self._first = suspect()
+        if found.reason == "noise" and entry.kind == "parameter":
+            # What follows such a weight may rise to the limit without any fault.
+            self._noisy, self._level = True, max(self._level, found.limit or 0.0)
         if entry.model is None or found.reason in ("noise", "gap", "cut_short"):
             return
         if pair.reference is None or pair.candidate is None:
@@ -103,6 +110,8 @@ class Blame:
                 self._origin = self._steepest if self._steepest.jump >= decisive else suspect()
             elif self._steepest.jump >= decisive or self._onset is None or _mixed(self._onset):
                 self._origin = self._steepest
+            elif self._noisy and jump >= _ABRUPT:
+                self._origin = suspect()
             else:  # it grew smoothly from the first bit that differed
                 self._origin = self._onset
 

@@ -19,13 +19,15 @@ from samerun.comparison.measure import exact_floats
 from samerun.comparison.pairing import Pair
 from samerun.comparison.tolerance import precision_of, unit_roundoff
 from samerun.store.dtypes import Array
-from samerun.store.entry import Entry
+from samerun.store.entry import GRADIENT_KINDS, Entry
 
 _ROUNDINGS = 16
 """A gradient is noise below this many roundings of the terms that were summed to make it."""
 _AT_MOST = 0.02
 """And never above this share of them, however coarse the dtype."""
 _REMEMBERED = 4
+_MOST_CARRIED = 5e-4
+"""Weights that are further apart than this account for no more, so drift cannot excuse itself."""
 
 Key = tuple[str | None, str | None]
 
@@ -40,6 +42,32 @@ class _History:
     noisy: bool = False
 
 
+@dataclass
+class _Carried:
+    """The relative error of the weights that a step has used so far and that were set aside."""
+
+    rel_l2: float = 0.0
+    rel_max: float = 0.0
+
+    def add(self, pair: Pair) -> None:
+        found = pair.finding
+        # A bias starts at zero, so its relative error says nothing about its effect.
+        if found and found.reason == "noise" and not (pair.entry.buffer or "bias" in found.name):
+            self.rel_l2 = min(math.hypot(self.rel_l2, found.rel_l2 or 0), _MOST_CARRIED)
+            self.rel_max = min(max(self.rel_max, found.rel_max or 0), 50 * _MOST_CARRIED)
+
+    def explains(self, pair: Pair) -> bool:
+        found = pair.finding
+        if not (self.rel_l2 and found and found.limit) or found.rel_l2 is None:
+            return False
+        gain = 4 if found.kind in GRADIENT_KINDS else 1.5
+        return (
+            found.reason == "values"
+            and found.rel_l2 <= found.limit + gain * self.rel_l2
+            and (found.rel_max or 0) <= found.limit + gain * self.rel_max
+        )
+
+
 class Noise:
     """Follows one rank from step to step, and turns what noise explains into `close`."""
 
@@ -47,6 +75,7 @@ class Noise:
         self._history: dict[Key, _History] = {}
         self._received: dict[Key, float] = defaultdict(float)
         """The largest shift that each module's input has carried, which a running mean follows."""
+        self._carried = _Carried()
 
     def set_aside(self, pairs: list[Pair]) -> None:
         """Revise a step's judged pairs in place."""
@@ -54,8 +83,12 @@ class Noise:
         drift: dict[Key, float] = {}
         inherited: dict[tuple[str, str], float] = {}
         moved: dict[Key, tuple[Entry, Entry]] = {}
+        earlier, self._carried = self._carried, _Carried()
         for pair in pairs:
             entry, found = pair.entry, pair.finding
+            # A Python float may be a setting, which no weight has touched.
+            if entry.model is None and entry.dtype != "float64" and self._carried.explains(pair):
+                _excuse(pair)
             if entry.model is None or not (pair.reference and pair.candidate):
                 continue
             key, site = (entry.model, entry.name), (entry.model, entry.module)
@@ -93,6 +126,10 @@ class Noise:
                     inherited[hashes] = shift
                     if entry.kind == "input":
                         self._received[site] = max(self._received[site], shift)
+            if entry.kind == "parameter" and not entry.buffer:
+                self._carried.add(pair)
+            elif suspect and (earlier if entry.buffer else self._carried).explains(pair):
+                _excuse(pair)
 
 
 def _excuse(pair: Pair) -> None:
