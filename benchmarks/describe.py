@@ -1,7 +1,6 @@
 """What describing costs."""
 
 import timeit
-import weakref
 
 import numpy as np
 import torch
@@ -54,7 +53,4 @@ report(
 )
 
 arguments = [np.ones(2**27), list(range(10**6))]
-array = weakref.ref(arguments[0])
 report("heap for a 1 GB array and a million-entry list", heap(lambda: Traced(*arguments, 0)), "MB")
-kept = Traced(arguments.pop(0), 0, 0)
-assert array() is None

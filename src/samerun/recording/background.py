@@ -113,10 +113,6 @@ class Background:
                 self._send(partial(add, array, summary, keep))
                 self._queue.join()
 
-    def do(self, job: Job) -> None:
-        """Have the thread do other slow work."""
-        self._send(job)
-
     def write_setup(self, setup: Setup) -> None:
         """Store the setup, in place of an earlier one."""
         self._send(partial(write_document, self._home / layout.SETUP, storable(setup)))

@@ -6,7 +6,6 @@ import os
 import threading
 import weakref
 from collections import Counter
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -38,17 +37,11 @@ class Inventory:
         self._resolved: dict[int, Node] = {}
         self._numerics: dict[str, Any] | None = None
         self._numerics_final = False
-        self._git: Future[dict[str, str]] = Future()
+        self._git: dict[str, str] = {}
+        self._git_reader: threading.Thread | None = None
         self.changed = True
         self.left_out: set[str] = set()
         registry.listeners.append(self._built)
-
-    def read_git(self) -> None:
-        """Ask git for its state. It is slow, so the writing thread does this."""
-        try:
-            self._git.set_result(environment.git_state())
-        except Exception:  # such as a working directory that is gone
-            self._git.set_result({})
 
     def close(self) -> None:
         """Stop listening for traceable objects."""
@@ -88,16 +81,27 @@ class Inventory:
         """Read switches and seeds: at a model's first call or, failing that, the first entry."""
         if not self._numerics_final and (final or self._numerics is None):
             self._numerics, self._numerics_final = environment.numerics(), final
+        if self._git_reader is None:  # only now is the program sure to be `__main__`
+            folder = environment.program_folder()
+            self._git_reader = threading.Thread(
+                target=lambda: self._git.update(environment.git_state(folder))
+            )
+            try:
+                self._git_reader.start()
+            except RuntimeError:  # the interpreter is exiting
+                self._git_reader.run()
 
     def setup(self) -> Setup:
         """Return everything so far, with the environment."""
         with self._lock:
             self.changed = False
             self.note_numerics()
+            if self._git_reader is not None and self._git_reader.is_alive():
+                self._git_reader.join()
             found = {
                 **(self._numerics or {}),
                 **environment.surroundings(),
-                "git": self._git.result(),
+                "git": self._git,
             }
             found = {name: item for name, item in found.items() if name not in self.left_out}
             roots = {**self._roots, ENVIRONMENT: Node("Environment", ENVIRONMENT, "other", found)}

@@ -100,7 +100,6 @@ class Recording:
         home = layout.claim(self.path, self._overwrite, rank=0)
         self._background = Background(home, self._options.budget)
         self._inventory = Inventory(self.path)
-        self._background.do(self._inventory.read_git)
         active.current = self
         if self._eager and "torch" in sys.modules:
             self._torch_watcher()

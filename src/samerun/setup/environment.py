@@ -11,6 +11,7 @@ from typing import Any
 
 from samerun.frameworks.switches import switches
 from samerun.setup import secrets
+from samerun.source.origin import is_users_file
 
 MAX_DIFF_CHARACTERS = 200_000
 _VARIABLES = (
@@ -42,14 +43,15 @@ def surroundings() -> dict[str, Any]:
     }
 
 
-def git_state() -> dict[str, str]:
-    """Return the commit, remote and uncommitted diff of the repository that holds the program."""
-    script = Path(vars(sys.modules["__main__"]).get("__file__") or "x").absolute()
-    folder = (
-        Path.cwd()
-        if "site-packages" in script.parts or script.parent.name == "bin"
-        else script.parent
-    )
+def program_folder() -> Path:
+    """Return the folder of the user's script or, under an installed program, the current one."""
+    script = vars(sys.modules["__main__"]).get("__file__")
+    own = script and is_users_file(script) and Path(script).parent.name != "bin"
+    return (Path(script).parent if script and own else Path()).absolute()
+
+
+def git_state(folder: Path) -> dict[str, str]:
+    """Return the commit, remote and uncommitted diff of the repository that holds `folder`."""
     if not any((parent / ".git").exists() for parent in (folder, *folder.parents)):
         return {}
 

@@ -124,11 +124,14 @@ def _wrap_init(cls: Any) -> None:
         key = id(self)
         if key not in constructions:
             kept_args, kept_kwargs = args, kwargs
-            for item in (*args, *kwargs.values()) if kwargs else args:
+            # Written out, since a call for each argument would double a small object's cost.
+            for item in args:
                 if type(item) not in numbers and (type(item) is not str or len(item) > _SHORT_TEXT):
-                    kept_args = tuple([_keep(item) for item in args])
-                    kept_kwargs = {name: _keep(item) for name, item in kwargs.items()}
+                    kept_args = tuple(map(_keep, args))
                     break
+            for name in kwargs:
+                if type(item := kwargs[name]) not in numbers:
+                    kept_kwargs = {**kept_kwargs, name: _keep(item)}
             kind = type(self)
             weak = ref(self, partial(forget, key)) if kind.__weakrefoffset__ else None
             constructions[key] = fields = (weak, kind, init, kept_args, kept_kwargs)
