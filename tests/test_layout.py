@@ -3,7 +3,7 @@ from pathlib import Path
 
 SOURCE = Path(__file__).parent.parent / "src" / "samerun"
 LAYERS = [
-    {"errors"},
+    {"errors", "progress"},
     {"source", "frameworks"},
     {"store"},
     {"setup"},

@@ -12,6 +12,15 @@ from samerun.recording.active import log, step
 if TYPE_CHECKING:
     from samerun.comparison.compare import compare
     from samerun.comparison.result import Comparison, Culprit, Finding, Mismatch
+    from samerun.components.component import Component, component, load_component
+    from samerun.components.errors import BuildError, ComponentError
+    from samerun.components.interface import InputFile, InputPath, OutputFile, OutputPath
+    from samerun.components.kubeflow import (
+        func_to_component_file,
+        func_to_component_text,
+        func_to_container_op,
+        python_component,
+    )
     from samerun.dumper.dumper import TensorDumper
     from samerun.recording.recording import Recording, record
     from samerun.report.html import render_html
@@ -52,16 +61,36 @@ _HOMES = {
     "TensorDumper": "dumper.dumper",
     "assert_same": "testing.assertion",
     "Mismatch": "comparison.result",
+    "Component": "components.component",
+    "component": "components.component",
+    "load_component": "components.component",
+    "BuildError": "components.errors",
+    "ComponentError": "components.errors",
+    "InputFile": "components.interface",
+    "OutputFile": "components.interface",
+    "InputPath": "components.interface",
+    "OutputPath": "components.interface",
+    "python_component": "components.kubeflow",
+    "func_to_component_text": "components.kubeflow",
+    "func_to_component_file": "components.kubeflow",
+    "func_to_container_op": "components.kubeflow",
 }
 
 __all__ = [
+    "BuildError",
     "Change",
     "Comparison",
+    "Component",
+    "ComponentError",
     "Culprit",
     "Entry",
     "Finding",
+    "InputFile",
+    "InputPath",
     "InputSpec",
     "Mismatch",
+    "OutputFile",
+    "OutputPath",
     "Recording",
     "Run",
     "SamerunError",
@@ -71,9 +100,15 @@ __all__ = [
     "TensorDumper",
     "assert_same",
     "compare",
+    "component",
     "describe",
+    "func_to_component_file",
+    "func_to_component_text",
+    "func_to_container_op",
     "load",
+    "load_component",
     "log",
+    "python_component",
     "record",
     "render_html",
     "render_text",

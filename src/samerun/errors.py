@@ -1,7 +1,9 @@
 """What samerun raises and warns with."""
 
+import importlib
 import sys
 import warnings
+from typing import Any
 
 
 class SamerunError(Exception):
@@ -28,6 +30,10 @@ class StateError(SamerunError, RuntimeError):
     """A call that is not possible at this moment."""
 
 
+class MissingExtraError(SamerunError, ImportError):
+    """An optional dependency that is not installed."""
+
+
 class SamerunWarning(UserWarning):
     """Something went wrong inside samerun, and the user's program goes on."""
 
@@ -38,3 +44,13 @@ def warn(message: str) -> None:
         warnings.warn(message, SamerunWarning, stacklevel=2)
     except SamerunWarning:
         print(f"samerun: {message}", file=sys.stderr)
+
+
+def require(module: str, extra: str) -> Any:
+    """Import an optional dependency, or raise with the command that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f'{error}. Install it with: pip install "samerun[{extra}]"'
+        ) from None

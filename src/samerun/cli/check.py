@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 import click
 
 from samerun.cli.record import ProgramCommand, program_of
-from samerun.cli.terminal import echo, progress_bar
+from samerun.cli.terminal import echo
 from samerun.errors import SamerunError
+from samerun.progress import progress_bar
 
 if TYPE_CHECKING:
     from samerun.comparison.result import Comparison

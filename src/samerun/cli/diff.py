@@ -1,11 +1,15 @@
 """`samerun diff`."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from samerun.cli.terminal import echo, progress_bar
+from samerun.cli.terminal import echo
+from samerun.progress import progress_bar
+
+if TYPE_CHECKING:
+    from samerun.comparison.result import Comparison
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -39,12 +43,16 @@ def diff(reference: str, candidate: str, as_json: bool, **options: Any) -> int:
     """Compare two runs or files. Exit with 0 if they are the same, 1 if not, 2 if it cannot
     tell."""
     from samerun.comparison.compare import compare
-    from samerun.report.text import render_text
 
     with progress_bar("Comparing") as progress:
         comparison = compare(reference, candidate, progress=progress, **options)
+    return print_comparison(comparison, as_json)
+
+
+def print_comparison(comparison: "Comparison", as_json: bool) -> int:
+    """Print the report or the JSON, and return the exit status."""
     if as_json:
         click.echo(comparison.to_json().encode())
     else:
-        echo(render_text(comparison).splitlines())
+        echo(str(comparison).splitlines())
     return comparison.exit_status

@@ -6,7 +6,9 @@ import sys
 import click
 
 from samerun import __version__
+from samerun.cli.across import across
 from samerun.cli.check import check
+from samerun.cli.component import component
 from samerun.cli.diff import diff
 from samerun.cli.record import record
 from samerun.cli.show import show
@@ -23,7 +25,7 @@ def samerun(context: click.Context) -> int:
     return 2
 
 
-for _command in (record, diff, check, show):
+for _command in (record, diff, check, show, component, across):
     samerun.add_command(_command)
 
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from samerun.errors import MissingError
-from samerun.recording.recording import Recording
+from samerun.recording.recording import Recording, record
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -88,6 +88,17 @@ def launch(program: Program, recording: Recording) -> None:
         failure[0] = error
         sys.excepthook = _without_own_frames(sys.excepthook)
         raise
+
+
+def record_call(function: Callable[[], Any], path: str) -> Any:
+    """Record a component's function as a script would be, with its result as `output`."""
+    with record(path) as recording:
+        recording.leave_out_of_setup("git", "argv")
+        after_import("torch", recording.watch_everything)
+        result = function()
+        if result is not None:
+            recording.log("output", result)
+    return result
 
 
 def _without_own_frames(hook: Callable[..., Any]) -> Callable[..., Any]:

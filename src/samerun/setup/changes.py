@@ -23,6 +23,7 @@ _MOMENT = re.compile(
     r"|(?<!\d)1[6-9]\d{8}(\.\d+)?(?!\d)|(?<=/)tmp\w{8}\b"
 )
 _CONSEQUENCES = ("hash", "indices", "length", "initial_lr", "base_lrs", "import_path", "inputs")
+_OWN_PACKAGES = ("ml_dtypes", "msgspec", "safetensors", "samerun", "xxhash")
 _BACKGROUND = ("variables", "argv", "git", "os", "cpu_count")
 
 
@@ -76,6 +77,7 @@ def _rank(found: _Found, place: str | None, cause: str | None) -> tuple[int, boo
         tier = (
             7 if words[1] in _BACKGROUND else 0 if seed and cause in ("input", "parameter") else 4
         )
+        tier = 7 if words[1:2] == ["packages"] and words[-1] in _OWN_PACKAGES else tier
         tier = 6 if tier == 4 and cause is None else tier
     elif (cause, found.kind) in (
         ("update", "optimizer"),

@@ -42,7 +42,7 @@ def trace_model(
     if weights_path is not None:
         notes |= {
             "weights_path": Path(weights_path),
-            "weights_hash": _file_hash(Path(weights_path)),
+            "weights_hash": file_hash(Path(weights_path)),
         }
     read = Reader().read_all((name, item) for name, item in notes.items() if item is not None)
     # Past the frameworks' own __setattr__, which would track it as state.
@@ -50,11 +50,13 @@ def trace_model(
     return model
 
 
-def _file_hash(path: Path) -> str:
+def file_hash(path: Path) -> str:
+    """Hash the contents of a file, or the names and contents of a folder's files."""
     if not path.exists():
         return "<unread: there is no such file>"
     digest = xxhash.xxh3_128()
     for file in sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]:
+        digest.update(os.fsencode(file.relative_to(path)))
         with file.open("rb") as stream:
             while block := stream.read(2**22):
                 digest.update(block)

@@ -6,6 +6,10 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 MASK = "***"
+ADVICE = (
+    "this looks like a secret, which would be published with the component. "
+    "Read it from the environment inside the function"
+)
 
 _ALWAYS = {
     "password", "passwd", "pwd", "passphrase", "secret", "secrets", "apikey", "credential",
@@ -108,6 +112,17 @@ def mask_argv(argv: Sequence[str]) -> list[str]:
                 f"{name}={MASK}" if equals and is_secret(name, value) else mask_text(word)
             )
     return masked
+
+
+def find_secret(code: str) -> int | None:
+    """Return the line, from 0, of the first literal in `code` that looks like a secret."""
+    starts = [match.start() for match in _SELF_EVIDENT.finditer(code) if "{" not in match[0]]
+    for pattern in _IN_CODE[:2]:
+        matches = (
+            m for m in pattern.finditer(code) if len(m["value"]) >= 8 and "{" not in m["value"]
+        )
+        starts += [match.start() for match in matches if is_secret(match["name"], match["value"])]
+    return code.count("\n", 0, min(starts)) if starts else None
 
 
 def _mask(text: str, patterns: list[re.Pattern[str]]) -> str:

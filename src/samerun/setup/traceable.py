@@ -86,6 +86,7 @@ def _equip(cls: Any) -> None:
         if "__init__" in vars(subclass):
             _wrap_init(subclass)
 
+    @functools.wraps(plain_reduce)
     def __reduce_ex__(self: object, protocol: int) -> Any:
         reduced, built = plain_reduce(self, protocol), registry.built(self)
         if built is None or isinstance(reduced, str):

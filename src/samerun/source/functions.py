@@ -58,6 +58,34 @@ class File:
                 found.setdefault(first.lineno, []).append(node)
         return found
 
+    @cached_property
+    def classes(self) -> list[tuple[str, ast.ClassDef]]:
+        """Class statements, with the `__qualname__` that each gives."""
+        found = []
+        pending: list[tuple[str, ast.AST]] = [("", self.tree)]
+        for prefix, node in pending:
+            if isinstance(node, ast.ClassDef):
+                found.append((prefix + node.name, node))
+                prefix += f"{node.name}."
+            elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                prefix += f"{node.name}.<locals>."
+            pending += [
+                (prefix, c) for c in ast.iter_child_nodes(node) if not isinstance(c, ast.expr)
+            ]
+        return found
+
+    @cached_property
+    def imported_as(self) -> dict[str, list[tuple[str, str]]]:
+        """The module and attribute behind each name that a `from` import binds."""
+        found: dict[str, list[tuple[str, str]]] = {}
+        for node in ast.walk(self.tree):
+            if isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                for alias in node.names:
+                    found.setdefault(alias.asname or alias.name, []).append(
+                        (node.module, alias.name)
+                    )
+        return found
+
     def compilations(self, code: CodeType) -> Iterator[CodeType]:
         """Compile the file whole, then one statement at a time, as a notebook does."""
         flags = code.co_flags & _FUTURE_FLAGS | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT

@@ -1,0 +1,52 @@
+"""`samerun across`."""
+
+import shlex
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import click
+
+from samerun.cli.component import arguments_of, component_of
+from samerun.cli.diff import print_comparison, tolerance_options
+
+
+@click.command()
+@click.argument("target", metavar="FILE.py:FUNCTION")
+@click.argument("words", nargs=-1, metavar="[NAME=VALUE]...")
+@click.option("--env", "environments", multiple=True, metavar="REQUIREMENTS", help="Give it twice.")
+@click.option("-o", "--output", metavar="DIR", help="Keep the runs, as DIR/first and DIR/second.")
+@tolerance_options
+@click.option("--json", "as_json", is_flag=True, help="Print every finding, as JSON.")
+def across(
+    target: str,
+    words: tuple[str, ...],
+    environments: tuple[str, ...],
+    output: str | None,
+    as_json: bool,
+    **options: Any,
+) -> int:
+    """Run one function in two environments, and compare what it computes."""
+    from samerun.comparison.compare import compare
+    from samerun.comparison.tolerance import Rule
+    from samerun.components.errors import ComponentError
+
+    if len(environments) != 2:
+        raise click.UsageError('give --env twice, as in --env "numpy==1.26.4" --env "numpy==2.4.6"')
+    Rule(options["exact"], options["rtol"], options["atol"])
+    made = component_of(target)
+    arguments = arguments_of(made, words)
+    with tempfile.TemporaryDirectory(prefix="samerun-") as scratch:
+        runs = [Path(output or scratch, name) for name in ("first", "second")]
+        both = [
+            made.using(packages=shlex.split(text), record=run, output_to_stderr=True)
+            for text, run in zip(environments, runs, strict=True)
+        ]
+        for text, one in zip(environments, both, strict=True):
+            click.echo(f"Running with {text}", err=True)
+            try:
+                one.run(**arguments)
+            except ComponentError as error:
+                click.echo(error, err=True)
+                return 2
+        return print_comparison(compare(*runs, **options), as_json)

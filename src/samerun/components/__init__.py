@@ -1,0 +1,1 @@
+"""Functions as components that run locally, on Kubeflow and on Ray."""

@@ -1,0 +1,258 @@
+"""A component, and the ways to make one."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any
+
+from samerun.components import process, spec
+from samerun.components.errors import ArgumentError, BuildError, ComponentError
+from samerun.components.interface import read_interface
+from samerun.components.program import PYTHON, build_program
+from samerun.components.tasks import Execute, Settings, Task
+from samerun.errors import MissingError, UsageError, warn
+from samerun.progress import progress_bar
+from samerun.store.documents import replacing
+
+OVERRIDES = "_component_overrides"
+"""The attribute in which `python_component` leaves its arguments."""
+_RAY_TASKS_IN_FLIGHT = 256
+
+
+class Component:
+    """A function that can run elsewhere. Calling it is still a plain call.
+
+    It is built anew at each use, so helpers may be defined after it, and constants may change.
+    """
+
+    def __init__(
+        self, build: Callable[[], spec.Spec], function: Callable[..., Any] | None = None
+    ) -> None:
+        self._build, self._function, self._settings = build, function, Settings()
+        if function is not None:
+            functools.update_wrapper(self, function, updated=())
+
+    @property
+    def plain_function(self) -> Callable[..., Any]:
+        """The function that it was made from."""
+        if self._function is None:
+            raise UsageError("a component loaded from YAML has no function to call; use run()")
+        return self._function
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.plain_function(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self.plain_function,)
+
+    def build(self) -> spec.Spec:
+        """Capture the code now, or raise `BuildError`."""
+        return self._build()
+
+    def using(self, **settings: Any) -> Component:
+        """Return the same component with other settings for `run` and `map`.
+
+        They are `runner`, `packages`, `record`, `cache`, `timeout`, `retries`, `address`, `cpus`,
+        `gpus`, `without_image` and `output_to_stderr`; docs/components.md describes them.
+        """
+        if unknown := settings.keys() - {field.name for field in dataclasses.fields(Settings)}:
+            raise UsageError(f"using() has no setting {min(unknown)}")
+        other = Component(self._build, self._function)
+        other._settings = dataclasses.replace(self._settings, **settings)
+        return other
+
+    def to_yaml(self) -> str:
+        """Return the text of component.yaml."""
+        return spec.to_yaml(self.build())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write component.yaml. A failure leaves an existing file as it was."""
+        text = self.to_yaml()
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        with replacing(Path(path)) as temporary:
+            temporary.write_text(text, encoding="utf-8")
+
+    def to_kfp(self, **options: Any) -> Any:
+        """Return a step for a kfp 2 pipeline. `options` go to `kfp.dsl.component`."""
+        from samerun.components.kfp_step import to_kfp
+
+        return to_kfp(self.build(), options)
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run in a fresh process, and return the outputs. A failure raises `ComponentError`."""
+        built, record = self._runnable(), self._settings.record
+        task = Task(
+            built,
+            self._settings,
+            built.interface.bind(args, kwargs),
+            Path(record) if record else None,
+        )
+        execute, cancel = self._runner()
+        try:
+            return task.run(execute)
+        except KeyboardInterrupt:
+            cancel()
+            raise
+
+    def map(self, /, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
+        """Run once for each position of equally long lists, in parallel; return results in
+        order."""
+        built, record = self._runnable(), self._settings.record
+        columns = built.interface.bind(args, kwargs)
+        for name, column in columns.items():
+            if not isinstance(column, list | tuple | range):
+                raise ArgumentError(f"map takes a list for {name}, not a {type(column).__name__}")
+        lengths = {name: len(column) for name, column in columns.items()}
+        if len(set(lengths.values())) != 1:
+            raise ArgumentError(f"map takes lists of equal length, not {lengths}")
+        tasks = [
+            Task(
+                built,
+                self._settings,
+                dict(zip(columns, row, strict=True)),
+                Path(record, str(n)) if record else None,
+            )
+            for n, row in enumerate(zip(*columns.values(), strict=True))
+        ]
+        paths = [path for task in tasks for path in task.outputs.values()]
+        if len(set(paths)) < len(paths):
+            raise ArgumentError("two tasks of the map would write the same output file")
+        results = self._run_all(built.interface.name, tasks) if tasks else []
+        if failed := [n for n, result in enumerate(results) if isinstance(result, ComponentError)]:
+            error = ComponentError(
+                f"{len(failed)} of {len(tasks)} tasks failed. Task "
+                f"{failed[0]}: {results[failed[0]]}"
+            )
+            error.results = results
+            raise error
+        return results
+
+    def _run_all(self, name: str, tasks: list[Task]) -> list[Any]:
+        execute, cancel = self._runner()
+        local = max(1, int((os.cpu_count() or 1) / (self._settings.cpus or 1)))
+        pool = ThreadPoolExecutor(_RAY_TASKS_IN_FLIGHT if self._settings.runner == "ray" else local)
+        with progress_bar(name) as progress, pool:
+            futures = [pool.submit(task.run, execute) for task in tasks]
+            try:
+                for done, _ in enumerate(as_completed(futures), 1):
+                    if progress is not None:
+                        progress(done / len(tasks))
+            except KeyboardInterrupt:
+                pool.shutdown(wait=False, cancel_futures=True)
+                cancel()
+                raise
+        return [
+            f.exception() if isinstance(f.exception(), ComponentError) else f.result()
+            for f in futures
+        ]
+
+    def _runnable(self) -> spec.Spec:
+        built, settings = self.build(), self._settings
+        if built.program is None:
+            if not settings.without_image:
+                raise UsageError(
+                    f"{built.interface.name} needs the image {built.image}. "
+                    "To run its command on this "
+                    "machine all the same, pass --without-image (without_image=True)."
+                )
+            if settings.runner != "local" or settings.record:
+                raise UsageError("another tool's component runs only locally, and is not recorded")
+            warn(f"running {built.interface.name} on this machine, without its image {built.image}")
+        return built
+
+    def _runner(self) -> tuple[Execute, Callable[[], object]]:
+        settings = self._settings
+        if settings.runner == "local":
+            return process.execute, process.cancel
+        from samerun.components.ray_runner import RayRunner
+
+        runner = RayRunner(
+            settings.address, settings.cpus, settings.gpus, settings.attempts_after_a_crash
+        )
+        return runner.execute, runner.cancel
+
+
+def component(
+    func: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    base_image: str | None = None,
+    packages_to_install: Sequence[str] | None = None,
+    extra_code: str = "",
+    use_code_pickling: bool = False,
+    modules_to_capture: Sequence[str] | None = None,
+) -> Any:
+    """Make a function a `Component`. Use it bare, with options, or as a call."""
+
+    definition = _Definition(
+        name,
+        description,
+        base_image,
+        packages_to_install,
+        extra_code,
+        use_code_pickling,
+        modules_to_capture,
+    )
+    return definition.applied_to if func is None else definition.applied_to(func)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Definition:
+    """The arguments of `component`. With `function`, calling it builds the component."""
+
+    name: str | None
+    description: str | None
+    image: str | None
+    packages: Sequence[str] | None
+    extra_code: str
+    pickling: bool
+    modules: Sequence[str] | None
+    function: Any = None
+
+    def applied_to(self, function: Any) -> Component:
+        settled = {**vars(self), "function": function}
+        if isinstance(function, Component):
+            earlier = vars(function._build) if isinstance(function._build, _Definition) else {}
+            settled = {key: value or earlier.get(key, value) for key, value in vars(self).items()}
+            settled["image"] = _one_image(self.image, earlier.get("image"))
+            function = function.plain_function
+        if not callable(function):
+            raise BuildError(
+                f"a component is made from a function, not a {type(function).__name__}"
+            )
+        _one_image(settled["image"], getattr(function, OVERRIDES, {}).get("base_image"))
+        return Component(_Definition(**settled), function)
+
+    def __call__(self) -> spec.Spec:
+        function, overrides = self.function, getattr(self.function, OVERRIDES, {})
+        interface = read_interface(
+            function,
+            self.name or overrides.get("name"),
+            self.description or overrides.get("description"),
+        )
+        modules = (self.modules or [function.__module__]) if self.pickling else None
+        program = build_program(function, interface, self.extra_code, self.packages or (), modules)
+        image = _one_image(self.image, overrides.get("base_image"))
+        return spec.Spec(interface, image or f"python:{PYTHON}", program)
+
+
+def _one_image(first: str | None, second: str | None) -> str | None:
+    if first and second and first != second:
+        raise BuildError(f"the base images {first} and {second} conflict; give one of them")
+    return first or second
+
+
+def load_component(path: str | os.PathLike[str]) -> Component:
+    """Read a component.yaml, whichever tool wrote it. Reading runs nothing."""
+    if not Path(path).is_file():
+        raise MissingError(f"{path} does not exist")
+    with open(path, "rb") as file:
+        loaded = spec.from_yaml(file.read(spec.MAX_YAML_BYTES + 1), Path(path))
+    return Component(lambda: loaded)

@@ -1,0 +1,52 @@
+"""Finding the statement that defined a class."""
+
+import ast
+import linecache
+import sys
+from collections.abc import Iterator
+from types import FunctionType
+
+from samerun.source.functions import File, NoSourceError, find_source, read_file, unwrapped
+
+
+def own_functions(cls: type) -> Iterator[FunctionType]:
+    """Yield the functions that were written in a class's body."""
+    for member in vars(cls).values():
+        parts = (
+            (member.fget, member.fset)
+            if isinstance(member, property)
+            else (getattr(member, "__func__", member),)
+        )
+        for part in parts:
+            if type(part) is FunctionType:
+                function = unwrapped(part)
+                inside = function.__code__.co_qualname.startswith(f"{cls.__qualname__}.")
+                yield from [function] if inside and function.__module__ == cls.__module__ else []
+
+
+def find_class(cls: type) -> tuple[File, ast.ClassDef]:
+    """Return a class's file and statement. Its methods prove that the file has not changed."""
+    methods = [find_source(function) for function in own_functions(cls)]
+    path = vars(sys.modules.get(cls.__module__, sys)).get("__file__")
+    # A class without methods, in a notebook, can only be looked for in the cells, newest first.
+    cells = [
+        name
+        for name, entry in reversed(linecache.cache.items())
+        if len(entry) == 4 and entry[1] is None
+    ]
+    for name in [methods[0].file.name] if methods else [path] if path else cells:
+        try:
+            file = read_file(name)
+        except NoSourceError:
+            continue
+        found = [node for qualname, node in file.classes if qualname == cls.__qualname__]
+        if methods:
+            found = [n for n in found if n.lineno <= methods[0].node.lineno <= (n.end_lineno or 0)]
+        if len(found) > 1:
+            lines = " and ".join(str(node.lineno) for node in found)
+            raise NoSourceError(
+                f"it is defined on lines {lines}, and has no method that tells which"
+            )
+        if found:
+            return file, found[0]
+    raise NoSourceError("no class statement defines it")
