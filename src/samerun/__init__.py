@@ -30,6 +30,9 @@ if TYPE_CHECKING:
     from samerun.setup.models import InputSpec, trace_model
     from samerun.setup.splits import split
     from samerun.setup.traceable import traceable
+    from samerun.state.checkpoint import Checkpoint
+    from samerun.state.encoding import is_restorable
+    from samerun.state.resumable import resumable
     from samerun.store.description import Setup, Table
     from samerun.store.entry import Entry
     from samerun.store.opening import load
@@ -74,11 +77,15 @@ _HOMES = {
     "func_to_component_text": "components.kubeflow",
     "func_to_component_file": "components.kubeflow",
     "func_to_container_op": "components.kubeflow",
+    "Checkpoint": "state.checkpoint",
+    "is_restorable": "state.encoding",
+    "resumable": "state.resumable",
 }
 
 __all__ = [
     "BuildError",
     "Change",
+    "Checkpoint",
     "Comparison",
     "Component",
     "ComponentError",
@@ -105,6 +112,7 @@ __all__ = [
     "func_to_component_file",
     "func_to_component_text",
     "func_to_container_op",
+    "is_restorable",
     "load",
     "load_component",
     "log",
@@ -112,6 +120,7 @@ __all__ = [
     "record",
     "render_html",
     "render_text",
+    "resumable",
     "split",
     "step",
     "trace_model",

@@ -17,7 +17,7 @@ from samerun.comparison.pairing import Pair, observed, pair_step
 from samerun.comparison.region import locate
 from samerun.comparison.result import DIFFERENCES, Comparison, Finding, Unseen, Verdict
 from samerun.comparison.tolerance import Rule
-from samerun.setup.changes import Focus, changes
+from samerun.setup.changes import Focus, changes, is_progress
 from samerun.store.entry import Unobserved
 from samerun.store.globs import Globs
 from samerun.store.opening import RunLike, open_run
@@ -65,7 +65,7 @@ def compare_runs(
     runs = align_runs(reference, candidate)
     ranks: dict[int, list[int]] = defaultdict(list)
     for step, rank in sorted({(s, r) for run in runs for r, ss in run.steps.items() for s in ss}):
-        if steps is None or step in steps:
+        if (steps is None or step in steps) and step >= max(run.start for run in runs):
             ranks[step].append(rank)
     with Comparer(rule, ignored) as comparer:
         for done, step in enumerate(ranks):
@@ -184,10 +184,15 @@ class Comparer:
         culprit = lead.culprit if lead else None
         focus = Focus(culprit.model, culprit.module, culprit.cause) if culprit else None
         described = reference.setup.tables and candidate.setup.tables
+        setup = changes(reference.setup, candidate.setup, focus) if described else ()
+        if reference.start != candidate.start:
+            setup = tuple(change for change in setup if not is_progress(change.path))
         return Comparison(
             verdict=verdict,
             culprit=culprit,
-            setup=changes(reference.setup, candidate.setup, focus) if described else (),
+            setup=setup,
+            start=max(reference.start, candidate.start),
+            commands={side: run.command for side, run in runs.items() if run.command},
             first=next((f for f in self._findings if f.status in DIFFERENCES), None),
             first_inexact=next(iter(self._findings), None),
             counts=counts,

@@ -123,6 +123,10 @@ class Comparison:
     before: dict[str, int] = field(default_factory=dict)
     """Entries per status that come before the culprit or, without one, before `first`."""
     region: Region | None = None
+    start: int = 0
+    """The first step compared, where a run was resumed from a checkpoint."""
+    commands: dict[str, tuple[str, ...]] = field(default_factory=dict, repr=False)
+    """The script and arguments of each run that `samerun record` made."""
     cut_short: dict[str, str] = field(default_factory=dict)
     unobserved: tuple[Unseen, ...] = field(default=(), repr=False)
 

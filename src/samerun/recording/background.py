@@ -117,13 +117,17 @@ class Background:
         """Store the setup, in place of an earlier one."""
         self._send(partial(write_document, self._home / layout.SETUP, storable(setup)))
 
+    def write_resume(self, step: int) -> None:
+        """Note that the steps before `step` ran in another process."""
+        self._send(partial(write_document, self._home / layout.RESUME, step))
+
     def end_step(self, step: int, unobserved: list[Unobserved], *, finished: bool) -> None:
         """Write the step, and wait until it is on disk: a kill must lose no finished step."""
         self._send(partial(self._writer.write_part, step, unobserved, ends_step=finished))
         self._queue.join()
         self._failed()
 
-    def close(self, cut_short: str | None, never_called: list[str]) -> None:
+    def close(self, cut_short: str | None, never_called: list[str], command: list[str]) -> None:
         """Stop the thread and mark the end of the run."""
         self._queue.put(None)
         self._thread.join()
@@ -132,7 +136,7 @@ class Background:
         parts = self._writer.parts if "_writer" in vars(self) else 0
         try:
             ending = layout.Ending(
-                parts, cut_short, never_called, (self._home / layout.SETUP).exists()
+                parts, cut_short, never_called, (self._home / layout.SETUP).exists(), command
             )
             write_document(self._home / layout.ENDING, ending)
         except (OSError, UnicodeError) as error:

@@ -14,6 +14,7 @@ from msgspec import structs
 from samerun.frameworks import objects
 from samerun.frameworks.values import leaves
 from samerun.setup import environment, registry
+from samerun.setup.changes import NOT_RESTORED
 from samerun.setup.describe import as_node
 from samerun.setup.graph import Built, Node, flatten
 from samerun.setup.models import InputSpec
@@ -41,6 +42,8 @@ class Inventory:
         self._git_reader: threading.Thread | None = None
         self.changed = True
         self.left_out: set[str] = set()
+        self.restored: set[int] | None = None
+        """In a resumed run, the ids of the objects that its checkpoint restored."""
         registry.listeners.append(self._built)
 
     def close(self) -> None:
@@ -63,6 +66,8 @@ class Inventory:
                 or "inputs" not in known.attributes
             ):
                 self.add(name, model)
+                if next(iter(model.parameters()), None) is not None:  # type: ignore[attr-defined]
+                    self._note_forgotten(name, model)
                 if arguments is not None:
                     tensors = (
                         (n, v) for n, v in leaves("", arguments) if objects.is_tensor(type(v))
@@ -74,7 +79,8 @@ class Inventory:
         with self._lock:
             if self._counts[role] >= MAX_UNASKED or not self._first_sight(obj):
                 return False
-            self.add(self._free_name(role), obj)
+            self.add(name := self._free_name(role), obj)
+            self._note_forgotten(name, obj)
             return True
 
     def note_numerics(self, *, final: bool = False) -> None:
@@ -108,6 +114,10 @@ class Inventory:
             setup = flatten(roots, self._resolve)
         paths = {str(self._run), os.path.relpath(self._run), f"./{os.path.relpath(self._run)}"}
         return Setup([_relocated(table, paths) for table in setup.tables], setup.roots)
+
+    def _note_forgotten(self, name: str, obj: object) -> None:
+        if self.restored is not None and id(obj) not in self.restored:
+            self._roots[name].attributes["state"] = NOT_RESTORED
 
     def _resolve(self, built: Built) -> Node:
         if id(built.kwargs) not in self._resolved:

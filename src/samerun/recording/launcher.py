@@ -16,6 +16,8 @@ from typing import Any
 
 from samerun.errors import MissingError
 from samerun.recording.recording import Recording, record
+from samerun.setup.secrets import mask_argv
+from samerun.store.capture import storable
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -72,6 +74,8 @@ class Program:
 
 def launch(program: Program, recording: Recording) -> None:
     """Run `program` in this process, which is to exit afterwards. Its exceptions pass through."""
+    words = [*["-m"] * program.is_module, program.target, *program.arguments]
+    recording.command = [storable(word) for word in mask_argv(words)]
     failure: list[BaseException | None] = [None]
     # Registered first, so it runs after the program's threads and exit handlers.
     atexit.register(lambda: recording.__exit__(None, failure[0], None))

@@ -82,6 +82,8 @@ class Recording:
     ) -> None:
         self.comparison: Comparison | None = None
         """With `against`, how the runs compare, once the recording has ended cleanly."""
+        self.command: list[str] = []
+        """The script and its arguments, under `samerun record`."""
         self._live = live
         self.path = path.absolute()
         self._options, self._overwrite, self._eager = options, overwrite, eager
@@ -127,7 +129,9 @@ class Recording:
                 background, self._background = self._background, None
             self._stop_watching()
             background.close(
-                None if clean else f"it ended with {type(error).__name__}", never_called
+                None if clean else f"it ended with {type(error).__name__}",
+                never_called,
+                self.command,
             )
         if clean and self._live is not None:
             self.comparison = self._live.conclude()
@@ -182,6 +186,17 @@ class Recording:
     def is_checked(self) -> bool:
         """Whether it is compared with another run as it goes."""
         return self._live is not None
+
+    def resume(self, step: int, restored: set[int]) -> None:
+        """Move to the step of a checkpoint, which has restored the objects with these ids."""
+        if self._used:
+            self._end_step(finished=True, checked=False)
+        with self._lock:
+            if self._background is not None and step > self._step:
+                self._background.write_resume(step)
+            if step > self._step:
+                self._inventory.restored = (self._inventory.restored or set()) | restored
+            self._step = step
 
     def watch_everything(self) -> None:
         """Adopt each outermost module, and end steps after optimizers. Needs torch imported."""

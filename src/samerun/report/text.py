@@ -1,6 +1,7 @@
 """The terminal report: one screen, with the answer on its first line."""
 
 import math
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 
@@ -218,16 +219,48 @@ def notes(comparison: Comparison) -> Iterator[str]:
         amount = count(len(noise), "entry was", "entries were")
         yield f"{amount} set aside as rounding noise in a gradient, first {entry_name(noise[0])}."
     lead = lead_of(comparison) or next((f for f in findings if f.reason == "near_limit"), None)
+    if comparison.start:
+        yield f"Compared from step {comparison.start}, where a run was resumed."
     if lead is not None and lead.estimated:
-        yield (
-            "This rests on digests. For elements, record both runs with "
-            f"--steps {lead.step}:{lead.step + 1}."
-        )
+        yield from _next_move(comparison, lead)
     elif lead is None and any(found.estimated for found in findings):
         yield (
             "Some errors are estimated from digests, which can miss a few slightly wrong elements."
         )
     yield from _unobserved(comparison)
+
+
+def _next_move(comparison: Comparison, lead: Finding) -> Iterator[str]:
+    """Say how the error grows, and how to record in full the step that digests have found."""
+    worst: dict[int, float] = {}
+    for found in comparison.findings:
+        if found.kind in ("output", "value") and found.step >= lead.step and found.rel_l2:
+            worst[found.step] = max(worst.get(found.step, 0.0), found.rel_l2)
+    if len(worst) > 1:
+        steps = list(worst)
+        shown = sorted({steps[min(n, len(steps) - 1)] for n in (0, 1, 10, 100, len(steps))})
+        yield "Largest error by step: " + ", ".join(f"{n}: {short(worst[n])}" for n in shown) + "."
+    # An update shows in the weights of the step after the one that made it.
+    first = lead.step - bool(comparison.culprit and comparison.culprit.cause == "update")
+    yield "This rests on digests. To see the elements, record that step of each run in full:"
+    for side, path in (("reference", comparison.reference), ("candidate", comparison.candidate)):
+        folder = f"{path}-step{lead.step}"
+        if side in comparison.commands:
+            words = [
+                "samerun",
+                "record",
+                "-o",
+                folder,
+                "--steps",
+                f"{first}:{lead.step + 1}",
+                *comparison.commands[side],
+            ]
+            yield f"  {plain(shlex.join(words), 2000)}"
+        else:
+            yield (
+                f"  samerun.record({plain(repr(folder), 2000)}, steps=range({first}, "
+                f"{lead.step + 1}))  # or --steps {first}:{lead.step + 1}"
+            )
 
 
 def _unobserved(comparison: Comparison) -> Iterator[str]:

@@ -12,6 +12,7 @@ import msgspec
 from samerun.store.description import ENVIRONMENT, Setup, Table, link_target
 
 ABSENT = "<absent>"
+NOT_RESTORED = "not restored by the checkpoint"
 
 _OUTPUT_NAME = re.compile(
     r"(?i)(^|[._-])(o|out|output|(out|output|log|logging|save|run|result|results|ckpt|checkpoint|cache|te?mp|work|root)"
@@ -24,6 +25,17 @@ _MOMENT = re.compile(
 )
 _CONSEQUENCES = ("hash", "indices", "length", "initial_lr", "base_lrs", "import_path", "inputs")
 _OWN_PACKAGES = ("ml_dtypes", "msgspec", "safetensors", "samerun", "xxhash")
+_PROGRESS = (
+    "lr",
+    "last_epoch",
+    "best",
+    "num_bad_epochs",
+    "cooldown_counter",
+    "T_cur",
+    "T_i",
+    "epoch",
+    "next_iter_state",
+)
 _BACKGROUND = ("variables", "argv", "git", "os", "cpu_count")
 
 
@@ -68,12 +80,25 @@ def changes(reference: Setup, candidate: Setup, focus: Focus | None = None) -> t
     return tuple({f.change.path: f.change for f in found}.values())
 
 
+def is_progress(path: str) -> bool:
+    """Whether a setting moves as training goes on, so that a resumed run finds it elsewhere."""
+    words = path.split(".")
+    return (
+        words[-1] in _PROGRESS
+        or "seeds" in words
+        or words[-2:] == ["torch", "seed"]
+        or "inputs" in words
+    )
+
+
 def _rank(found: _Found, place: str | None, cause: str | None) -> tuple[int, bool, int]:
     path, owner = found.change.path, found.owner
     words = path.split(".")
     seed = "seed" in words or "seeds" in words
     distance = 0
-    if owner == ENVIRONMENT:
+    if words[-1] == "state" and found.change.candidate == NOT_RESTORED:
+        tier = -1
+    elif owner == ENVIRONMENT:
         tier = (
             7 if words[1] in _BACKGROUND else 0 if seed and cause in ("input", "parameter") else 4
         )

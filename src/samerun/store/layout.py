@@ -14,6 +14,7 @@ FORMAT_VERSION = 1
 MANIFEST = "samerun.json"
 ENDING = "end.json"
 SETUP = "setup.json"
+RESUME = "resume.json"
 RANK_FOLDER = re.compile(r"rank-(\d{1,9})")
 PART_FILE = re.compile(r"(\d{8,18})-step(\d{1,18})-(\d{1,9})\.json")
 PART_ENTRIES = 20_000
@@ -44,6 +45,8 @@ class Ending(msgspec.Struct, omit_defaults=True):
     cut_short: str | None = None
     never_called: list[str] = []
     has_setup: bool = False
+    command: list[str] = []
+    """What followed `samerun record` and its options, if that made the run."""
 
 
 def part_name(number: int, step: int, index: int) -> str:

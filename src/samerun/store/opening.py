@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 
 from samerun.errors import FormatError, MissingError
-from samerun.store import layout
+from samerun.store import checkpoints, layout
+from samerun.store.documents import read_json
 from samerun.store.readers import archives, dumps, weights
 from samerun.store.run import Run, RunFolder
 
@@ -20,7 +21,8 @@ _BY_SUFFIX = {
 
 
 def open_run(path: RunLike) -> Run:
-    """Open a run folder, a TensorDumper folder or a file of tensors, without reading its data."""
+    """Open a run, a checkpoint, a TensorDumper folder or a file of tensors, without reading its
+    data."""
     if isinstance(path, Run):
         return path
     path = Path(path)
@@ -28,10 +30,13 @@ def open_run(path: RunLike) -> Run:
         raise MissingError(f"{path} does not exist")
     if path.is_dir():
         if (path / layout.MANIFEST).exists():
-            return RunFolder(path)
+            kind = read_json(path / layout.MANIFEST, layout.Manifest).kind
+            return checkpoints.CheckpointRun(path) if kind == checkpoints.KIND else RunFolder(path)
         if found := dumps.find_dumps(path):
             return dumps.DumpFolder(path, found)
         return weights.read_folder(path) or RunFolder(path)
+    if checkpoints.SAVE_FILE.fullmatch(path.name):
+        return checkpoints.CheckpointRun(path)
     if path.is_file() and path.suffix.lower() in _BY_SUFFIX:
         return _BY_SUFFIX[path.suffix.lower()](path)
     kinds = ", ".join(suffix for suffix in _BY_SUFFIX if suffix != ".json")

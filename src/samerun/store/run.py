@@ -42,6 +42,10 @@ class Run(ABC):
     """Why a rank did not finish, for each rank that did not."""
     never_called: tuple[str, ...] = ()
     """Watched models that no step saw."""
+    start = 0
+    """The step at which the run was resumed from a checkpoint."""
+    command: tuple[str, ...] = ()
+    """The script and arguments that `samerun record` ran."""
     flat = False
     """Whether it is only named values, as a file is, with no steps or kinds."""
     nameless = False
@@ -107,6 +111,9 @@ class RunFolder(Run):
         if (home / layout.ENDING).exists():
             ending = read_document(home / layout.ENDING, layout.Ending)
             self.never_called += tuple(ending.never_called)
+            self.command = tuple(ending.command)
+        if (home / layout.RESUME).exists():
+            self.start = max(self.start, read_document(home / layout.RESUME, int))
         if (home / layout.SETUP).exists() or (ending and ending.has_setup):
             self._setups[rank] = home / layout.SETUP
         if ending is None or ending.cut_short:

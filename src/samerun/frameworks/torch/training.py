@@ -31,7 +31,7 @@ def noticing_loaders(notice: Callable[[object], object]) -> Iterator[None]:
 
     @functools.wraps(plain)
     def __init__(self: Any, loader: Any) -> None:
-        notice(loader)
+        notice(loader.stands_for() if "stands_for" in vars(loader) else loader)
         plain(self, loader)
 
     _BaseDataLoaderIter.__init__ = __init__  # type: ignore[method-assign]

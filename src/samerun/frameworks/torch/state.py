@@ -1,0 +1,58 @@
+"""What restoring needs to know about torch's modules, optimizers and tensors."""
+
+import warnings
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from samerun.frameworks.torch.model import join, unwrap
+
+BOOKKEEPING = frozenset({*vars(torch.nn.Module()), "_compiled_call_impl"})
+"""The attributes that torch gives every module."""
+
+
+def from_numpy(array: NDArray[Any], device: str) -> torch.Tensor:
+    """Return a tensor that shares the array's memory or, where that device exists, is on it."""
+    dtype = getattr(torch, array.dtype.name)
+    words = array.view(f"i{array.itemsize}") if array.itemsize <= 8 else array
+    with warnings.catch_warnings(action="ignore"):  # that a mapped file is read-only
+        tensor = torch.from_numpy(words).view(dtype)
+    place = torch.device(device)
+    present = place.type != "cuda" or (place.index or 0) < torch.cuda.device_count()
+    return tensor.to(place) if present else tensor
+
+
+def plain_keys(module: torch.nn.Module, keys: list[str]) -> list[str]:
+    """Return state-dict keys as they would be without compile and DDP wrappers."""
+    plain = []
+    for key in keys:
+        holder, path, parts = module, "", key.split(".")
+        while len(parts) > 1 and (child := holder._modules.get(parts[0])) is not None:
+            name = parts.pop(0)
+            path, holder = (path if unwrap(holder) is not holder else join(path, name)), child
+        plain.append(join(path, ".".join(parts)))
+    return plain
+
+
+def optimizer_mismatch(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> str | None:
+    """Say what does not fit. torch itself would load moments of any shape."""
+    sizes = [
+        [len(group["params"]) for group in groups]
+        for groups in (state["param_groups"], optimizer.param_groups)
+    ]
+    if sizes[0] != sizes[1]:
+        return f"param_groups was saved with {sizes[0]} parameters, and now has {sizes[1]}"
+    for saved, live in zip(state["param_groups"], optimizer.param_groups, strict=True):
+        for number, parameter in zip(saved["params"], live["params"], strict=True):
+            for name in ("exp_avg", "momentum_buffer", "square_avg", "sum"):
+                moment = state["state"].get(number, {}).get(name)
+                stock = type(optimizer).__module__.startswith(
+                    "torch."
+                ) and not torch.nn.parameter.is_lazy(parameter)
+                if stock and isinstance(moment, torch.Tensor) and moment.shape != parameter.shape:
+                    return (
+                        f"state.{number}.{name} was saved with shape {list(moment.shape)}, "
+                        f"and its parameter has {list(parameter.shape)}"
+                    )
+    return None

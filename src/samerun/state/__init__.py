@@ -1,0 +1,1 @@
+"""Checkpoints that restore in place, and loaders that resume."""
