@@ -329,6 +329,11 @@ class Capture:
         for use in read:
             place = f"{file.name}:{use.line}"
             if use.name not in scope and (id(scope), use.name) not in self._bound:
+                if use.name == "globals":
+                    raise BuildError(
+                        f"{place}: globals() would hold only the names that the code spells out. "
+                        "Put what it looks up in a dict"
+                    )
                 if not (use.optional or hasattr(builtins, use.name)):
                     raise BuildError(f"{place}: {use.name} is not defined")
                 continue
