@@ -1,5 +1,6 @@
 """A component computes what its function does, or is refused when it is built."""
 
+import numpy as np
 import pytest
 
 from samerun import BuildError, component
@@ -13,3 +14,23 @@ def test_globals_is_refused(modules):
 
     with pytest.raises(BuildError, match=r"user\.py:\d: globals"):
         component(user.f).build()
+
+
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
+def test_an_array_keeps_its_mask_class_and_layout(modules):
+    user = modules("""
+        import numpy as np
+        MASKED, MATRIX = np.ma.array([1, 2], mask=[0, 1]), np.array([[1, 2], [3, 4]]).view(np.matrix)
+        COLUMNS, WORDS = np.arange(6).reshape(2, 3).T, np.array(["a", None])
+        def f() -> str: return repr((MASKED.sum(), MATRIX * MATRIX, COLUMNS.ravel("K"), WORDS))
+    """)
+
+    assert component(user.f).run() == user.f()
+
+
+def test_a_masked_argument_does_not_lose_its_mask():
+    def f(x: np.ndarray) -> int:
+        return int(x.sum())
+
+    with pytest.raises(ValueError, match="MaskedArray"):
+        component(f).run(np.ma.array([1, 2], mask=[0, 1]))

@@ -48,7 +48,7 @@ def expression(capture: Capture, value: Any) -> str:
         return code
     if path := _import_path(value):
         return capture.library(*path)
-    if objects.is_tensor(kind):
+    if objects.is_tensor(kind) and not _is_more_than_numbers(value):
         return _tensor(capture, value)
     if isinstance(value, enum.Enum) and kind.__members__.get(value.name) is value:
         return f"{expression(capture, kind)}[{literal(value.name)}]"
@@ -94,6 +94,16 @@ def _check_size(size: int) -> None:
         )
 
 
+def _is_more_than_numbers(value: Any) -> bool:
+    """Whether an array has a mask, objects, a layout or a class that its bytes would not keep."""
+    numpy = sys.modules.get("numpy")
+    if numpy is None or not isinstance(value, numpy.ndarray):
+        return False
+    if type(value) not in (numpy.ndarray, numpy.memmap):
+        return True
+    return bool(value.dtype.hasobject or value.dtype.names or value.flags.fnc)
+
+
 def _tensor(capture: Capture, value: Any) -> str:
     _check_size(value.nbytes)
     try:
@@ -102,6 +112,8 @@ def _tensor(capture: Capture, value: Any) -> str:
         raise UncapturableError(str(error)) from None
     capture.installed.add("torch" if packed[0] == "tensor" else "numpy")
     text = f"unpack({_container(capture, packed)})"
+    if _import_path(type(value)) == ("torch.nn", "Parameter"):
+        text = f"{capture.library('torch.nn', 'Parameter')}({text}, False)"
     return capture.remember(
         value, "array", text + ".requires_grad_()" * bool(getattr(value, "requires_grad", False))
     )

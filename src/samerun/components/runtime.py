@@ -119,6 +119,7 @@ def pack(value: Any) -> Any:
             return (container.__name__, [pack(item) for item in value])
     if (
         package == "numpy"
+        and kind.__name__ not in ("MaskedArray", "matrix")  # their bytes alone mean something else
         and hasattr(value, "dtype")
         and not (value.dtype.hasobject or value.dtype.names)
     ):
