@@ -34,3 +34,16 @@ def test_a_masked_argument_does_not_lose_its_mask():
 
     with pytest.raises(ValueError, match="MaskedArray"):
         component(f).run(np.ma.array([1, 2], mask=[0, 1]))
+
+
+def test_the_standard_librarys_own_objects_are_not_copied(modules):
+    user = modules("""
+        import os, random, sys, types
+        draw, ENV, FROZEN = random.random, os.environ, types.MappingProxyType({"a": (..., type(None))})
+        def f() -> str:
+            random.seed(1)
+            return repr((draw(), ENV is os.environ, FROZEN, is_stderr()))
+        def is_stderr(file=sys.stderr): return file is sys.stderr
+    """)
+
+    assert component(user.f).run() == user.f()

@@ -27,6 +27,7 @@ _BRACKETS: dict[type, str] = {
     set: "set([{}])",
     frozenset: "frozenset([{}])",
 }
+_WELL_KNOWN = (("builtins", "Ellipsis"), ("os", "environ"), ("sys", "stdout"), ("sys", "stderr"))
 
 
 class UncapturableError(Exception):
@@ -46,7 +47,7 @@ def expression(capture: Capture, value: Any) -> str:
         return _container(capture, value)
     if code := capture.code(value):
         return code
-    if path := _import_path(value):
+    if path := _well_known(value) or _import_path(value):
         return capture.library(*path)
     if objects.is_tensor(kind) and not _is_more_than_numbers(value):
         return _tensor(capture, value)
@@ -59,6 +60,10 @@ def expression(capture: Capture, value: Any) -> str:
         return f"{capture.library('pathlib', kind.__name__)}({literal(str(value))})"
     if kind is re.Pattern:
         return f"{capture.library('re', 'compile')}({literal(value.pattern)}, {value.flags})"
+    if value is type(None):
+        return "type(None)"
+    if kind is types.MappingProxyType:
+        return f"{capture.library('types', 'MappingProxyType')}({_container(capture, dict(value))})"
     if kind is TypeVar:
         return capture.remember(
             value,
@@ -119,9 +124,16 @@ def _tensor(capture: Capture, value: Any) -> str:
     )
 
 
+def _well_known(value: Any) -> tuple[str, str] | None:
+    """Return where to find an object of which each process has its own."""
+    return next((p for p in _WELL_KNOWN if getattr(sys.modules[p[0]], p[1]) is value), None)
+
+
 def _import_path(value: Any) -> tuple[str, str] | None:
     """Return the shortest path by which an installed function or class can be imported."""
-    module = getattr(value, "__module__", None) or type(value).__module__
+    # `random.random` is a method of the generator that `random.seed` sets, so a copy will not do.
+    owner = value.__self__ if isinstance(value, types.BuiltinMethodType) else value
+    module = getattr(value, "__module__", None) or type(owner).__module__
     if not isinstance(module, str) or is_users_module(module):
         return None
     parts = module.split(".")
