@@ -47,3 +47,15 @@ def test_the_standard_librarys_own_objects_are_not_copied(modules):
     """)
 
     assert component(user.f).run() == user.f()
+
+
+def test_a_list_inside_another_value_stays_one_list(modules):
+    user = modules("""
+        SIZES = [1]
+        CONFIG = {"sizes": SIZES}
+        def f() -> int:
+            CONFIG["sizes"].append(2)
+            return len(SIZES)
+    """)
+
+    assert component(user.f).run() == user.f()

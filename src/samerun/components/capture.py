@@ -36,7 +36,10 @@ class _NotYetError(Exception):
 class Capture:
     """Collects statements. `installed` are the modules that they import."""
 
-    def __init__(self) -> None:
+    def __init__(self, aliased: dict[int, object] | None = None) -> None:
+        self.aliased = dict(aliased or {})
+        """Containers that are reached twice. Each needs a variable, which a second pass gives."""
+        self._met: dict[int, object] = {}
         self.statements: list[str] = []
         self.lines: list[int] = []
         """Where each piece of source starts. Kept apart, so that moving code changes only this."""
@@ -68,6 +71,15 @@ class Capture:
         self._variables[id(value)] = (value, variable)
         self.statements.append(f"{variable} = {text}")
         return variable
+
+    def shared(self, container: object, text: str) -> str:
+        """Return an expression for a mutable container, which stays one object."""
+        if known := self.known(container):
+            return known
+        if id(container) in self._met:
+            self.aliased[id(container)] = container
+        self._met[id(container)] = container
+        return self.remember(container, "shared", text) if id(container) in self.aliased else text
 
     def known(self, value: object) -> str | None:
         """Return the variable of a value that has been captured."""

@@ -43,7 +43,9 @@ def expression(capture: Capture, value: Any) -> str:
         return literal(value)
     if known := capture.known(value):
         return known
-    if kind is dict or kind in _BRACKETS:
+    if kind in (dict, list, set):
+        return capture.shared(value, _container(capture, value))
+    if kind in _BRACKETS:
         return _container(capture, value)
     if code := capture.code(value):
         return code

@@ -54,6 +54,9 @@ def build_program(
     capture = Capture()
     if pickled_modules is None:
         target = capture.run(function, extra_code)
+        if capture.aliased:
+            capture = Capture(capture.aliased)
+            target = capture.run(function, extra_code)
     else:
         content = _pickled(function, pickled_modules)
         texts = {
