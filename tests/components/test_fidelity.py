@@ -59,3 +59,36 @@ def test_a_list_inside_another_value_stays_one_list(modules):
     """)
 
     assert component(user.f).run() == user.f()
+
+
+def test_wrappers_travel_as_they_are_now(modules):
+    user = modules("""
+        import contextlib, functools
+        def times(k):
+            def decorate(function):
+                @functools.wraps(function)
+                def wrapper(*args): return k * function(*args)
+                return wrapper
+            return decorate
+        class Plus:
+            def __init__(self, function): functools.update_wrapper(self, function); self.k = 1
+            def __call__(self, x): return self.__wrapped__(x) + self.k
+        @functools.singledispatch
+        def kind(x): return "object"
+        @kind.register
+        def _(x: int): return "int"
+        @functools.cache
+        def cached(x): return x
+        @Plus
+        def plus(x): return x
+        def again(x): return x
+        @contextlib.contextmanager
+        def quiet(): yield
+        @quiet()
+        def managed(x): return x
+        plus.k, again, doubled, tripled = 10, functools.cache(again), times(2)(cached), 0
+        tripled = times(3)(managed)
+        def f() -> list: return [kind(1), kind(""), plus(1), again(1), doubled(1), tripled(1)]
+    """)
+
+    assert component(user.f).run() == user.f()

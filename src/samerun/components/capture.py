@@ -108,10 +108,13 @@ class Capture:
             return self._class(value) if is_users_module(value.__module__) else None
         inner = wrappers.innermost(value)
         if inner is None or not is_users_file(inner.__code__.co_filename):
-            return None
-        return (
-            self._function(value) if wrappers.is_all_users(value) else self._decorated(value, inner)
-        )
+            own = type(value) is FunctionType and is_users_file(value.__code__.co_filename)
+            return self._function(value) if own else None
+        if not wrappers.is_transparent(value):
+            return self._decorated(value, inner)
+        if wrappers.is_cache(value) or wrappers.is_dispatcher(value):
+            return self._functools_wrapper(value)
+        return self._function(value) if type(value) is FunctionType else None
 
     @contextmanager
     def _at(self, place: str, name: str) -> Iterator[None]:
@@ -200,9 +203,12 @@ class Capture:
         if given:
             texts = "".join(f"{self._named(name, value, place)}, " for name, value in defaults)
             self.statements.append(f"{variable}.__defaults__ = ({texts})")
-        attributes = {
-            k: v for k, v in vars(function).items() if not k.startswith(("_component", "__sig"))
-        }
+        skipped = (
+            "_component",
+            "__sig",
+            "cache_parameters",
+        )  # `wraps` copies the last from a cache
+        attributes = {k: v for k, v in vars(function).items() if not k.startswith(skipped)}
         if function.__kwdefaults__:
             attributes["__kwdefaults__"] = function.__kwdefaults__
         if function.__name__ != code.co_name:
@@ -216,11 +222,29 @@ class Capture:
         self._inner_imports(scope, source.file, node, read)
         return variable
 
+    def _functools_wrapper(self, value: Any) -> str:
+        wrapped = expression(self, value.__wrapped__)
+        if known := self.known(value):  # it calls itself
+            return known
+        if wrappers.is_cache(value):
+            options = expression(self, value.cache_parameters())
+            text = f"{self.library('functools', 'lru_cache')}(**{options})({wrapped})"
+            return self.remember(value, value.__name__, text)
+        text = f"{self.library('functools', 'singledispatch')}({wrapped})"
+        variable = self.remember(value, value.__name__, text)
+        for case in value.registry.items():
+            self._later.append(
+                lambda case=case: self.statements.append(  # type: ignore[misc]
+                    f"{variable}.register(*{self._named(value.__name__, case)})"
+                )
+            )
+        return variable
+
     def _decorated(self, value: object, inner: FunctionType) -> str:
         """A library's wrapper has no source of the user's, so its decorators are applied again."""
         source, scope = functions.find_source(inner), inner.__globals__
         decorators = wrappers.decorators(source.node, scope)
-        if not decorators:
+        if not decorators or wrappers.depth(value) > len(decorators):
             return self._assigned(value, scope, source.file)
         text = self.known(inner) or self._function(inner)
         if known := self.known(value):  # it calls itself

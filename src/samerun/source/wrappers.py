@@ -2,6 +2,7 @@
 
 import ast
 import dis
+import functools
 import importlib.util
 import sys
 from types import CodeType, FunctionType
@@ -34,6 +35,36 @@ def is_all_users(value: Any) -> bool:
             return True
         value = getattr(value, "plain_function", value)
     return False
+
+
+def depth(value: Any) -> int:
+    """Count the wrappers around a function, other than components."""
+    wrapped = getattr(value, "__dict__", {}).get("__wrapped__")
+    return 0 if wrapped is None else depth(wrapped) + (not hasattr(type(value), "plain_function"))
+
+
+def is_cache(value: Any) -> bool:
+    """Whether `functools.lru_cache` made `value`."""
+    return isinstance(value, functools._lru_cache_wrapper)
+
+
+def is_dispatcher(value: Any) -> bool:
+    """Whether `functools.singledispatch` made `value`."""
+    return type(value) is FunctionType and value.__code__.co_qualname.startswith("singledispatch.")
+
+
+def is_transparent(value: Any) -> bool:
+    """Whether each wrapper around a function can be rebuilt from what it holds now."""
+    while (wrapped := getattr(value, "__dict__", {}).get("__wrapped__")) is not None:
+        users = (
+            is_users_file(value.__code__.co_filename)
+            if type(value) is FunctionType
+            else is_users_module(type(value).__module__)
+        )
+        if not (users or is_cache(value) or is_dispatcher(value)):
+            return False
+        value = getattr(wrapped, "plain_function", wrapped)
+    return True
 
 
 def is_users_import(path: str) -> bool:
