@@ -92,3 +92,23 @@ def test_wrappers_travel_as_they_are_now(modules):
     """)
 
     assert component(user.f).run() == user.f()
+
+
+def test_a_class_is_defined_once_and_under_its_own_name(modules):
+    user = modules("""
+        NAMES, MODELS = [], {}
+        def register(cls):
+            NAMES.append(cls.__name__)
+            MODELS[cls.__name__] = cls
+            return cls
+        @register
+        class Model:
+            class Part: pass
+        if True:
+            class Indented: pass
+        part = Model.Part()
+        def f() -> list:
+            return [list(MODELS), NAMES, isinstance(part, Model.Part), Indented.__qualname__]
+    """)
+
+    assert component(user.f).run() == user.f()

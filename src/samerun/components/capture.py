@@ -279,6 +279,8 @@ class Capture:
         return self.remember(value, found[0][0], self._evaluated(found[0][1], scope, file))
 
     def _class(self, cls: type) -> str:
+        if (outer := classes.outer_class(cls)) is not None:
+            return f"{expression(self, outer)}.{cls.__name__}"
         written = next(classes.own_functions(cls), None)
         scope = written.__globals__ if written else vars(sys.modules.get(cls.__module__, builtins))
         try:
@@ -324,7 +326,11 @@ class Capture:
         self._reach(scope, file, [use for use in read if not use.late])
         start = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
         text = "\n".join(file.text.split("\n")[start - 1 : node.end_lineno])
-        arguments = [self._home(scope), literal(node.name), self._source(scope, file, start, text)]
+        arguments = [
+            self._home(scope),
+            literal(cls.__qualname__),
+            self._source(scope, file, start, text),
+        ]
         arguments += [
             f"{n}={self._named(n, v, f'{file.name}:{start}')}" for n, v in enclosing.items()
         ]
@@ -412,6 +418,8 @@ class Capture:
             return
         self._bound.add((id(scope), name))
         target, value = f"{self._home(scope)}.{name}", scope[name]
+        if classes.is_registry(value):  # its classes will add themselves as they are defined
+            self.statements.append(f"{target} = {type(value).__name__}()")
         # The user's own import outlasts the moves that a library makes inside itself.
         for module, attribute in file.imported_as.get(name, ()) if file else ():
             if (

@@ -71,13 +71,28 @@ def cell() -> Any:
 
 
 def define(home: Any, name: str, file: str, line: int, text: str, /, **outer: Any) -> Any:
-    """Run a class statement, and return the class."""
+    """Run a class statement, and return the class. `name` is its qualified name."""
+    # Captured values already show what the statement did to them, as in joining a registry.
+    homes = [vars(m) for m in list(sys.modules.values()) if type(m) is _Module]
+    homes = [scope for scope in homes if "__samerun__" in scope]
+    names = [(scope, scope.copy()) for scope in homes]
+    values = [v for scope in homes for k, v in scope.items() if k[:2] != "__"]
+    contents = [(v, v.copy()) for v in values if type(v) in (list, dict, set)]
+    short = name.rpartition(".")[2]
     if text[0] not in " \t":
         exec(_compiled(file, line, text, ""), vars(home))
-        return getattr(home, name)
-    indent = text[: len(text) - len(text.lstrip())]
-    code = _compiled(file, line, f"{text}\n{indent}return {name}", ", ".join(outer))
-    return _Function(code, vars(home))(*outer.values())
+        made = getattr(home, short)
+    else:
+        indent = text[: len(text) - len(text.lstrip())]
+        code = _compiled(file, line, f"{text}\n{indent}return {short}", ", ".join(outer))
+        made = _Function(code, vars(home))(*outer.values())
+        made.__qualname__ = name
+    for scope, before in names:
+        scope.update(before)
+    for value, before in contents:
+        value.clear()
+        (value.extend if type(value) is list else value.update)(before)
+    return made
 
 
 def restored(value: Any, state: Any, items: Any, pairs: Any) -> Any:

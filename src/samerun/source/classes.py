@@ -50,3 +50,19 @@ def find_class(cls: type) -> tuple[File, ast.ClassDef]:
         if found:
             return file, found[0]
     raise NoSourceError("no class statement defines it")
+
+
+def outer_class(cls: type) -> type | None:
+    """Return the class in whose body `cls` was defined, if its module can still name it."""
+    found: object = sys.modules.get(cls.__module__)
+    for name in cls.__qualname__.split(".")[:-1]:
+        found = getattr(found, name, None)
+    return found if isinstance(found, type) and vars(found).get(cls.__name__) is cls else None
+
+
+def is_registry(value: object) -> bool:
+    """Whether `value` is a plain container that holds classes."""
+    if not isinstance(value, list | set | dict) or type(value).__module__ != "builtins":
+        return False
+    items = [*value, *value.values()] if isinstance(value, dict) else value
+    return any(isinstance(item, type) for item in items)
