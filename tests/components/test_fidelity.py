@@ -112,3 +112,22 @@ def test_a_class_is_defined_once_and_under_its_own_name(modules):
     """)
 
     assert component(user.f).run() == user.f()
+
+
+def test_class_attributes_travel_as_they_are_now(modules):
+    user = modules("""
+        import threading
+        import numpy as np
+        class Model:
+            _scale, lock = 1, None
+            seen = set()
+            guard = threading.Lock()
+            weights = np.random.rand(2)
+            def size(self): return 1
+        Model._scale = 5
+        Model.seen.add(3)
+        Model.size = lambda self: 2
+        def f() -> str: return repr((Model._scale, Model.seen, Model.weights, Model().size()))
+    """)
+
+    assert component(user.f).run() == user.f()

@@ -343,28 +343,14 @@ class Capture:
         return variable
 
     def _class_constants(self, cls: type, node: ast.ClassDef, variable: str, place: str) -> None:
-        """Carry plain class attributes over, since the program may have changed them."""
-        for name, value in vars(cls).items():
-            if name[0] != "_" and type(value) in (
-                bool,
-                int,
-                float,
-                str,
-                list,
-                dict,
-                tuple,
-                type(None),
-            ):
-                written = [
-                    s.value
-                    for s in node.body
-                    if isinstance(s, ast.Assign | ast.AnnAssign)
-                    and name in ast.unparse(s).partition("=")[0]
-                ]
-                if not any(
-                    isinstance(v, ast.Constant) and repr(v.value) == repr(value) for v in written
-                ):
-                    self._assign(f"{variable}.{name}", name, value, place)
+        """Carry class attributes over, since running the statement again may give others."""
+        for name, value in classes.attributes_to_carry(cls, node):
+            try:
+                self._assign(f"{variable}.{name}", name, value, place)
+            except BuildError:
+                # The statement makes its own lock or connection.
+                if name not in classes.assignments(node) or type(value) in classes.PLAIN:
+                    raise
 
     def _reach(self, scope: Namespace, file: functions.File, read: Iterable[names.Use]) -> None:
         """Capture the globals that code in `scope` reads."""

@@ -1,12 +1,23 @@
 """Finding the statement that defined a class."""
 
 import ast
+import enum
 import linecache
 import sys
 from collections.abc import Iterator
 from types import FunctionType
 
-from samerun.source.functions import File, NoSourceError, find_source, read_file, unwrapped
+from samerun.source.functions import (
+    File,
+    NoSourceError,
+    closure_values,
+    find_source,
+    read_file,
+    unwrapped,
+)
+from samerun.source.origin import is_users_file
+
+PLAIN = (bool, int, float, str, bytes, list, dict, tuple, set, frozenset, type(None))
 
 
 def own_functions(cls: type) -> Iterator[FunctionType]:
@@ -66,3 +77,45 @@ def is_registry(value: object) -> bool:
         return False
     items = [*value, *value.values()] if isinstance(value, dict) else value
     return any(isinstance(item, type) for item in items)
+
+
+def assignments(node: ast.ClassDef) -> dict[str, ast.expr | None]:
+    """Return what a class's body assigns to each name."""
+    return {
+        target.id: statement.value
+        for statement in node.body
+        if isinstance(statement, ast.Assign | ast.AnnAssign)
+        for target in (
+            statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+        )
+        if isinstance(target, ast.Name)
+    }
+
+
+def attributes_to_carry(cls: type, node: ast.ClassDef) -> Iterator[tuple[str, object]]:
+    """Yield the attributes that the class statement alone cannot be trusted to give again."""
+    written = assignments(node)
+    for name, value in vars(cls).items():
+        if type(value) is FunctionType:
+            code = unwrapped(value).__code__
+            inside = code.co_qualname.startswith(f"{cls.__qualname__}.")
+            defined = name in written or any(getattr(s, "name", "") == name for s in node.body)
+            in_file = is_users_file(code.co_filename) and not code.co_filename.startswith("<string")
+            replaced = in_file and not inside and (not defined or _stands_alone(value, node))
+            yield from [(name, value)] if replaced else []
+        elif name[0] == name[-1] == "_" or name in ("_fields", "_field_defaults"):
+            continue
+        elif type(value) in PLAIN:
+            text = written.get(name)
+            if not (isinstance(text, ast.Constant) and repr(text.value) == repr(value)):
+                yield name, value
+        elif name in written and not hasattr(value, "__get__"):
+            yield from [] if issubclass(cls, enum.Enum) else [(name, value)]
+
+
+def _stands_alone(function: FunctionType, node: ast.ClassDef) -> bool:
+    """Whether a function is not a decorator's wrapper around one of the class's own methods."""
+    return not any(
+        getattr(value, "__qualname__", "").split(".")[-2:-1] == [node.name]
+        for value in closure_values(function).values()
+    )
