@@ -131,3 +131,49 @@ def test_class_attributes_travel_as_they_are_now(modules):
     """)
 
     assert component(user.f).run() == user.f()
+
+
+def test_a_default_whose_global_was_assigned_again_is_refused(modules):
+    user = modules("""
+        RATE = 1
+        class Model:
+            def rate(self, rate=RATE): return rate
+        RATE = 2
+        def f() -> int: return Model().rate()
+    """)
+
+    with pytest.raises(BuildError, match=r"RATE had here is gone"):
+        component(user.f).build()
+
+
+def test_a_global_does_not_stand_in_for_a_local(modules):
+    user = modules("""
+        k = 9
+        def make(k):
+            class Model:
+                def size(self, size=k): return size
+            return Model
+        Made = make(3)
+        def f() -> int: return Made().size()
+    """)
+
+    with pytest.raises(BuildError, match=r"local variable k"):
+        component(user.f).build()
+
+
+def test_a_local_class_may_use_its_functions_imports(modules):
+    user = modules("""
+        def make():
+            import dataclasses
+            from typing import NamedTuple
+            @dataclasses.dataclass
+            class Config:
+                rate: int = 1
+            class Pair(NamedTuple):
+                a: int
+            def f() -> int: return Config().rate + Pair(1).a
+            return f
+        f = make()
+    """)
+
+    assert component(user.f).run() == user.f()

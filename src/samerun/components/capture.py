@@ -260,7 +260,8 @@ class Capture:
             if isinstance(child, ast.Name) and isinstance(child.ctx, ast.Store)
         }
         own |= {child.arg for child in ast.walk(node) if isinstance(child, ast.arg)}
-        self._reach(scope, file, [use for use in names.uses([node]) if use.name not in own])
+        read = [use for use in names.uses([node]) if use.name not in own]
+        self._reach_as_defined(scope, file, read)
         return f"eval({literal(ast.unparse(node))}, vars({self._home(scope)}))"
 
     def _assigned(self, value: object, scope: Namespace, file: functions.File) -> str:
@@ -298,7 +299,12 @@ class Capture:
                 raise
             return self._assigned(cls, scope, functions.read_file(scope["__file__"]))
         self._variables[id(cls)] = (cls, None)
-        outside = names.outer_names(node)
+        try:
+            outside = names.outer_names(node)
+        except SyntaxError:
+            raise UncapturableError(
+                "its methods use nonlocal. Keep the state in an object"
+            ) from None
         read = [use for use in names.uses([node]) if use.name in outside or use.optional]
         # A class inside a function can also read that function's variables.
         enclosing: dict[str, object] = {
@@ -323,7 +329,21 @@ class Capture:
             and use.name != node.name
             and (use.name in scope or (use.late and use.name != "__class__") or use.name not in own)
         ]
-        self._reach(scope, file, [use for use in read if not use.late])
+        around = names.enclosing_bindings(file.tree, node) if "<locals>" in cls.__qualname__ else {}
+        for use in [use for use in read if use.name in around]:
+            read.remove(use)
+            if isinstance(binding := around[use.name], ast.Import | ast.ImportFrom):
+                enclosing[use.name] = names.imported_value(
+                    binding, use.name, scope.get("__package__")
+                )
+            elif not use.optional:
+                raise BuildError(
+                    f"{file.name}:{use.line}: {node.name} read the local variable {use.name}, "
+                    "whose value is gone. Define the class in the component or at the top level"
+                )
+        early = [use for use in read if not use.late]
+        self._reach(scope, file, [use for use in early if use.name in own])
+        self._reach_as_defined(scope, file, [use for use in early if use.name not in own])
         start = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
         text = "\n".join(file.text.split("\n")[start - 1 : node.end_lineno])
         arguments = [
@@ -371,6 +391,20 @@ class Capture:
             except BuildError:
                 if not use.optional:
                     raise
+
+    def _reach_as_defined(
+        self, scope: Namespace, file: functions.File, read: list[names.Use]
+    ) -> None:
+        """Capture the globals of a statement that runs again, and so needs them as they were."""
+        as_script = scope.get("__name__") == "__main__"
+        for use in read:
+            line = names.assigned_after(file.tree, use.name, use.line, as_script)
+            if line and not use.optional:
+                raise BuildError(
+                    f"{file.name}:{use.line}: the value that {use.name} had here is gone, since "
+                    f"line {line} assigns it again. Give one of them another name"
+                )
+        self._reach(scope, file, read)
 
     def _reach_into(self, value: object, use: names.Use, file: functions.File) -> None:
         """Follow `helpers.scale` into the user's module, or `scipy.linalg` into a package."""

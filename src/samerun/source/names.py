@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.comprehension)
+
 
 class Use(NamedTuple):
     """A name that is read, with the attributes that follow it, as in `os.path.join`."""
@@ -69,3 +71,46 @@ def bound_names(code: str) -> frozenset[str]:
 def imports(tree: ast.AST) -> Iterator[ast.Import | ast.ImportFrom]:
     """Yield the import statements at any depth."""
     return (node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom))
+
+
+def assigned_after(tree: ast.Module, name: str, line: int, as_script: bool) -> int | None:
+    """Return a line after `line` on which top-level code gives `name` another value."""
+    pending: list[ast.AST] = [s for s in tree.body if s.lineno > line]
+    for node in pending:
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id == name:
+            return node.lineno
+        guarded = isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
+        if not isinstance(node, _SCOPES) and (as_script or not guarded):
+            pending += ast.iter_child_nodes(node)
+    return None
+
+
+def enclosing_bindings(tree: ast.Module, statement: ast.stmt) -> dict[str, ast.AST]:
+    """Return the variables of the functions around a statement, with a node that binds each."""
+    found: dict[str, ast.AST] = {}
+    pending: list[tuple[ast.AST, bool]] = [(s, False) for s in tree.body]
+    for node, local in pending:
+        if local and isinstance(node, ast.Import | ast.ImportFrom):
+            found |= {a.asname or a.name.partition(".")[0]: node for a in node.names}
+        elif local and isinstance(node, ast.arg):
+            found[node.arg] = node
+        elif local and isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            found[node.id] = node
+        elif local and isinstance(node, ast.FunctionDef | ast.ClassDef):
+            found[node.name] = node
+        around = isinstance(node, ast.stmt) and node.lineno < statement.lineno <= (
+            node.end_lineno or 0
+        )
+        if around or not isinstance(node, _SCOPES):
+            local |= isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+            pending += [(child, local) for child in ast.iter_child_nodes(node)]
+    return found
+
+
+def imported_value(
+    statement: ast.Import | ast.ImportFrom, name: str, package: str | None
+) -> object:
+    """Return what an import statement binds to `name`."""
+    scope: dict[str, object] = {"__package__": package}
+    exec(ast.unparse(statement), scope)
+    return scope[name]
