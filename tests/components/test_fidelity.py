@@ -177,3 +177,18 @@ def test_a_local_class_may_use_its_functions_imports(modules):
     """)
 
     assert component(user.f).run() == user.f()
+
+
+def test_a_dataclass_inside_the_function_reads_its_annotations(modules):
+    user = modules("""
+        import dataclasses
+        from typing import ClassVar
+        def f() -> str:
+            @dataclasses.dataclass
+            class Config:
+                count: ClassVar[int] = 1
+                size: int = 2
+            return repr((dataclasses.astuple(Config(3)), dataclasses.fields(Config)[0].type("4")))
+    """)
+
+    assert component(user.f).run() == user.f()

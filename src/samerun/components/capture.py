@@ -180,12 +180,15 @@ class Capture:
             literal(code.co_name),
             self._source(scope, source.file, node.lineno, text),
         ]
+        # A dataclass that the function defines tells a field from a `ClassVar` by its annotation.
+        evaluated = names.declares_fields(node) and not functions.postpones_annotations(code)
+        arguments += ["True"] if evaluated else []
         arguments += [f"{name}={self.known(cell)}" for name, cell in cells]
         variable = self.remember(function, code.co_name, f"function({', '.join(arguments)})")
 
         place = f"{source.file.name}:{node.lineno}"
         body: list[ast.AST] = [node.body] if isinstance(node, ast.Lambda) else list(node.body)
-        read = [use for use in names.uses(body) if not use.optional]
+        read = [use for use in names.uses(body, evaluated) if not use.optional]
         closure = functions.closure_values(function)
         for name, cell in fresh:
             line = next((use.line for use in read if use.name == name), node.lineno)

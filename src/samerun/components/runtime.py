@@ -45,10 +45,9 @@ def imported(name: str, attributes: str = "") -> Any:
     return found
 
 
-def _compiled(
-    file: str, line: int, text: str, scope: str, flags: int = _POSTPONED_ANNOTATIONS
-) -> Any:
+def _compiled(file: str, line: int, text: str, scope: str, evaluate: bool) -> Any:
     """Compile text at its own line numbers, inside a function with these variables."""
+    flags = 0 if evaluate else _POSTPONED_ANNOTATIONS
     _SOURCES.setdefault(file, {}).update(enumerate(text.split("\n"), line))
     if not (scope or text[0] in " \t"):
         return compile("\n" * (line - 1) + text, file, "exec", flags, True)
@@ -57,9 +56,11 @@ def _compiled(
     return next(code for code in outer.co_consts if hasattr(code, "co_code"))
 
 
-def function(home: Any, name: str, file: str, line: int, text: str, /, **cells: Any) -> Any:
+def function(
+    home: Any, name: str, file: str, line: int, text: str, evaluate: bool = False, /, **cells: Any
+) -> Any:
     """Make the function that `text` defines, without running its decorators or defaults."""
-    outer = _compiled(file, line, text, ", ".join(cells))
+    outer = _compiled(file, line, text, ", ".join(cells), evaluate)
     code = [c for c in outer.co_consts if getattr(c, "co_name", None) == name][-1]
     return _Function(code, vars(home), name, None, tuple(cells[free] for free in code.co_freevars))
 
@@ -80,11 +81,11 @@ def define(home: Any, name: str, file: str, line: int, text: str, /, **outer: An
     contents = [(v, v.copy()) for v in values if type(v) in (list, dict, set)]
     short = name.rpartition(".")[2]
     if text[0] not in " \t":
-        exec(_compiled(file, line, text, ""), vars(home))
+        exec(_compiled(file, line, text, "", False), vars(home))
         made = getattr(home, short)
     else:
         indent = text[: len(text) - len(text.lstrip())]
-        code = _compiled(file, line, f"{text}\n{indent}return {short}", ", ".join(outer))
+        code = _compiled(file, line, f"{text}\n{indent}return {short}", ", ".join(outer), False)
         made = _Function(code, vars(home))(*outer.values())
         made.__qualname__ = name
     for scope, before in names:

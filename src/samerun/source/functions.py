@@ -239,6 +239,11 @@ def global_names(code: CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
+def postpones_annotations(code: CodeType) -> bool:
+    """Whether code was compiled under `from __future__ import annotations`."""
+    return bool(code.co_flags & _FUTURE_FLAGS)
+
+
 def closure_values(function: FunctionType) -> dict[str, object]:
     """Return the variables that a function closes over, leaving out those not yet assigned."""
     values = {}

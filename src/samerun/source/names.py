@@ -21,9 +21,12 @@ class Use(NamedTuple):
     """It is in an annotation, which is never evaluated."""
 
 
-def uses(nodes: list[ast.AST], late: bool = False, optional: bool = False) -> Iterator[Use]:
-    """Yield every name that `nodes` read, whichever scope it belongs to."""
-    pending = [(node, late, optional) for node in reversed(nodes)]
+def uses(nodes: list[ast.AST], annotations: bool = False) -> Iterator[Use]:
+    """Yield every name that `nodes` read, whichever scope it belongs to.
+
+    `annotations` says whether annotations are evaluated.
+    """
+    pending = [(node, False, False) for node in reversed(nodes)]
     while pending:
         node, late, optional = pending.pop()
         attributes: tuple[str, ...] = ()
@@ -36,7 +39,7 @@ def uses(nodes: list[ast.AST], late: bool = False, optional: bool = False) -> It
             yield Use(node.id, attributes, node.lineno, late, optional)
         function = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)
         for field, value in reversed(list(ast.iter_fields(node))):
-            noted = field in ("annotation", "returns")
+            noted = field in ("annotation", "returns") and not annotations
             if noted and not isinstance(node, ast.AnnAssign):
                 continue
             for child in reversed(value) if isinstance(value, list) else [value]:
@@ -114,3 +117,9 @@ def imported_value(
     scope: dict[str, object] = {"__package__": package}
     exec(ast.unparse(statement), scope)
     return scope[name]
+
+
+def declares_fields(node: ast.AST) -> bool:
+    """Whether there is a class with annotated fields, which `dataclass` and its like read."""
+    bodies = [child.body for child in ast.walk(node) if isinstance(child, ast.ClassDef)]
+    return any(isinstance(statement, ast.AnnAssign) for body in bodies for statement in body)
