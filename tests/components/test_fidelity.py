@@ -192,3 +192,16 @@ def test_a_dataclass_inside_the_function_reads_its_annotations(modules):
     """)
 
     assert component(user.f).run() == user.f()
+
+
+def test_a_fields_type_is_a_class(modules):
+    user = modules("""
+        import dataclasses
+        @dataclasses.dataclass
+        class Config:
+            size: int = 2
+            rate: float | None = None
+        def f() -> bool: return dataclasses.fields(Config)[0].type is int
+    """)
+
+    assert component(user.f).run() == user.f()

@@ -367,6 +367,7 @@ class Capture:
 
     def _class_constants(self, cls: type, node: ast.ClassDef, variable: str, place: str) -> None:
         """Carry class attributes over, since running the statement again may give others."""
+        self._field_types(cls, variable, place)
         for name, value in classes.attributes_to_carry(cls, node):
             try:
                 self._assign(f"{variable}.{name}", name, value, place)
@@ -374,6 +375,17 @@ class Capture:
                 # The statement makes its own lock or connection.
                 if name not in classes.assignments(node) or type(value) in classes.PLAIN:
                     raise
+
+    def _field_types(self, cls: type, variable: str, place: str) -> None:
+        """Give fields their types. The statement leaves text, so that `int | None` suits 3.9."""
+        for name, kind in vars(cls).get("__annotations__", {}).items():
+            if isinstance(kind, type) and (
+                kind.__module__ == "builtins" or self._variables.get(id(kind))
+            ):
+                targets = [f"{variable}.__annotations__[{literal(name)}]"]
+                if name in vars(cls).get("__dataclass_fields__", ()):
+                    targets.append(f"{variable}.__dataclass_fields__[{literal(name)}].type")
+                self._assign(" = ".join(targets), name, kind, place)
 
     def _reach(self, scope: Namespace, file: functions.File, read: Iterable[names.Use]) -> None:
         """Capture the globals that code in `scope` reads."""
