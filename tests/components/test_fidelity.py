@@ -205,3 +205,17 @@ def test_a_fields_type_is_a_class(modules):
     """)
 
     assert component(user.f).run() == user.f()
+
+
+def test_a_method_taken_from_its_class_and_a_new_type(modules):
+    user = modules("""
+        from typing import NewType
+        Size = NewType("Size", int)
+        class Model:
+            def __size(self): return 1
+            def size(self): return self.__size()
+        size = Model.size
+        def f() -> int: return Size(size(Model()))
+    """)
+
+    assert component(user.f).run() == user.f()

@@ -106,6 +106,8 @@ class Capture:
             return expression(self, plain.__get__(value))
         if isinstance(value, type):
             return self._class(value) if is_users_module(value.__module__) else None
+        if (owner := classes.owner(value)) is not None:  # its private names are mangled
+            return f"{expression(self, owner)}.{value.__name__}"
         inner = wrappers.innermost(value)
         if inner is None or not is_users_file(inner.__code__.co_filename):
             own = type(value) is FunctionType and is_users_file(value.__code__.co_filename)

@@ -8,7 +8,7 @@ import pathlib
 import re
 import sys
 import types
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NewType, TypeVar
 
 from samerun.components.runtime import pack
 from samerun.frameworks import objects
@@ -66,6 +66,9 @@ def expression(capture: Capture, value: Any) -> str:
         return "type(None)"
     if kind is types.MappingProxyType:
         return f"{capture.library('types', 'MappingProxyType')}({_container(capture, dict(value))})"
+    if kind is NewType:
+        arguments = _container(capture, (value.__name__, value.__supertype__))
+        return f"{capture.library('typing', 'NewType')}(*{arguments})"
     if kind is TypeVar:
         return capture.remember(
             value,

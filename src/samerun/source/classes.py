@@ -6,6 +6,7 @@ import linecache
 import sys
 from collections.abc import Iterator
 from types import FunctionType
+from typing import Any
 
 from samerun.source.functions import (
     File,
@@ -119,3 +120,17 @@ def _stands_alone(function: FunctionType, node: ast.ClassDef) -> bool:
         getattr(value, "__qualname__", "").split(".")[-2:-1] == [node.name]
         for value in closure_values(function).values()
     )
+
+
+def owner(function: Any) -> type | None:
+    """Return the user's class that holds a method with private names, which only it can compile."""
+    if type(function) is not FunctionType or not is_users_file(function.__code__.co_filename):
+        return None
+    used = function.__code__.co_names
+    found: object = sys.modules.get(function.__module__)
+    for name in function.__qualname__.split(".")[:-1]:
+        found = getattr(found, name, None)
+    if not isinstance(found, type) or getattr(found, function.__name__, None) is not function:
+        return None
+    mangled = f"_{found.__name__.lstrip('_')}__"
+    return found if any(name.startswith(mangled) for name in used) else None
