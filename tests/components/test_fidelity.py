@@ -219,3 +219,10 @@ def test_a_method_taken_from_its_class_and_a_new_type(modules):
     """)
 
     assert component(user.f).run() == user.f()
+
+
+def test_an_omitted_positional_argument_keeps_its_place():
+    def f(tens: int = 1, ones: int = 2, /) -> int:
+        return 10 * tens + ones
+
+    assert component(f).run(ones=5) == 15

@@ -238,7 +238,12 @@ def call(target: Any, ports: dict[str, Any], arguments: dict[str, Any]) -> Any:
     for name, (kind, _) in ports["inputs"].items():
         if kind == "output":
             os.makedirs(os.path.dirname(arguments[name]) or ".", exist_ok=True)
-    positional = [arguments.pop(name) for name in ports["positional"] if name in arguments]
+    positional = [
+        arguments.pop(name)
+        if name in arguments
+        else imported("inspect").signature(target).parameters[name].default
+        for name in ports["positional"]
+    ]
     result = target(*positional, **arguments)
     return imported("asyncio").run(result) if type(result).__name__ == "coroutine" else result
 
