@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from samerun import BuildError, component
+from samerun import BuildError, InputFile, component
 
 
 def test_globals_is_refused(modules):
@@ -226,3 +226,18 @@ def test_an_omitted_positional_argument_keeps_its_place():
         return 10 * tens + ones
 
     assert component(f).run(ones=5) == 15
+
+
+def test_the_cache_sees_a_change_in_a_linked_folder(tmp_path):
+    def f(data: InputFile) -> str:
+        with open(f"{data}/train/a") as file:
+            return file.read()
+
+    (tmp_path / "data").mkdir()
+    (tmp_path / "shard").mkdir()
+    (tmp_path / "data" / "train").symlink_to(tmp_path / "shard")
+    (tmp_path / "data" / "loop").symlink_to(tmp_path / "data")
+
+    for text in ("old", "new"):
+        (tmp_path / "shard" / "a").write_text(text)
+        assert component(f).using(cache=True).run(tmp_path / "data") == text

@@ -8,7 +8,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -168,7 +168,7 @@ class Task:
             if program
             else (self._spec.text, repr(self._values))
         )
-        contents = [file_hash(path) for path in self._inputs.values()]
+        contents = [list(_contents(path)) for path in self._inputs.values()]
         digest = xxhash.xxh3_128(
             ascii((code, self._packages(), sys.version_info[:2], contents, self._files)).encode()
         )
@@ -216,6 +216,15 @@ class Task:
         for label, path in self._spec.program.files.items() if self._spec.program else ():
             problem = problem.replace(f'File "{label}"', f'File "{path}"')
         return f"{self._spec.interface.name} {problem}"
+
+
+def _contents(path: Path, above: tuple[Path, ...] = ()) -> Iterator[object]:
+    """Yield all that a task can read below `path`, through links to folders too."""
+    if not path.is_dir():
+        yield file_hash(path) if path.is_file() or not above else None
+    elif (real := path.resolve()) not in above:
+        for child in sorted(path.iterdir()):
+            yield child.name, list(_contents(child, (*above, real)))
 
 
 def _store(out: Path, entry: Path) -> None:
