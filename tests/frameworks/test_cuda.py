@@ -64,3 +64,23 @@ def test_cuda_graphs_can_be_captured_while_recording(watched):
     run = watched(Net().cuda(), program)
 
     np.testing.assert_allclose(arrays(run, "output")["output"], results[0].cpu(), atol=1e-6)
+
+
+def test_a_resume_on_the_gpu_is_identical(tmp_path):
+    def run(name, start):
+        model = nn.Sequential(Net(), nn.Dropout(0.3)).cuda()
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        checkpoint = samerun.Checkpoint(tmp_path / "saved", keep=9, model=model, optimizer=optimizer)
+        with samerun.record(tmp_path / name) as recording:
+            recording.watch(model)
+            for step in range(checkpoint.restore(start) if start else 0, 4):
+                optimizer.zero_grad()
+                with torch.autocast("cuda", torch.bfloat16):
+                    model(batch(step).cuda()).float().pow(2).mean().backward()
+                optimizer.step()
+                samerun.step()
+                checkpoint.save(step + 1, background=step == 1)
+        checkpoint.wait()
+        return recording.path
+
+    assert samerun.compare(run("whole", 0), run("resumed", 2)).verdict == "identical"
