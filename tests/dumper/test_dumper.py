@@ -258,3 +258,18 @@ def test_an_interrupted_dump_leaves_the_old_one(dumper, dumped, tmp_path, monkey
         dumper.dump()
 
     assert [entry.array() for entry in samerun.load(tmp_path).entries] == [1]
+
+
+@pytest.mark.parametrize(("dtype", "scale", "eps"), [("u1", 1, 1e-6), ("f4", 1000, 300)])
+def test_a_small_change_in_an_image_is_a_difference(dumper, dumped, dtype, scale, eps):
+    image = np.arange(256, dtype=dtype).reshape(16, 16) * scale
+    dumper.add_tensor_data("x", image, Type.IMAGE_I)
+    dumped()
+    dumper.add_tensor_data("x", image, Type.IMAGE_I)
+    dumper.compare_to_dumped_data(eps)
+
+    dumper.reset_dump_count()
+    image[3, 3] += scale * (1 if dtype == "u1" else 3)
+    dumper.add_tensor_data("x", image, Type.IMAGE_I)
+    with pytest.raises(ValueError, match=r"\[3, 3\]"):
+        dumper.compare_to_dumped_data(eps)

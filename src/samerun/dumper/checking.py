@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 
 from samerun.comparison.aligning import align_types
 from samerun.comparison.compare import compare
@@ -36,14 +37,18 @@ def check(
     sides = [{(e.kind, e.name, e.call): e for e in run.entries} for run in (dumped, current)]
     problems: list[tuple[str, str]] = []
     for found in compare(dumped, current, atol=eps).findings:
-        if found.status != "close":
+        # `eps` is in the data's units, and `_nearest_pixels` has already spent it.
+        image = (found.kind, f"{found.name}.original_range", found.call) in sides[1]
+        if found.status != "close" or image:
             reference, candidate = (
                 side.get((found.kind, found.name, found.call)) for side in sides
             )
             many = shown if len(problems) < _MAX_TENSORS else 0
-            problems.append(
-                (found.status, "\n".join(_describe(found, reference, candidate, eps, many)))
-            )
+            if image and reference and candidate:
+                pair = (LooseRun(folder, [structs.replace(e)]) for e in (reference, candidate))
+                found = compare(*pair, exact=True).first or found
+            text = "\n".join(_describe(found, reference, candidate, 0 if image else eps, many))
+            problems.append((found.status, text))
     return problems
 
 
@@ -69,7 +74,8 @@ def _entries(
         elif DumpType.is_image(item.type):
             for index, picture in images.pictures(item.array, item.type, name):
                 path = ".".join([name, *map(str, index)])
-                pixels = _nearest_pixels(picture, dumped.get((kind, path)), eps)
+                whole = item.array[index] if item.array.dtype.kind in "iu" and eps < 1 else None
+                pixels = _nearest_pixels(picture, dumped.get((kind, path)), eps, whole)
                 yield from image_entries(path, kind, pixels, picture.extent, picture.nonfinite)
         elif (kind, name) in dumped or family(name_of(item.array.dtype)) in ("float", "integer"):
             yield leaf_entry(name, item.array, kind)
@@ -85,11 +91,20 @@ def _as_leaves(pieces: Any) -> Any:
     return pieces
 
 
-def _nearest_pixels(picture: images.Picture, dumped: Entry | None, eps: float) -> Array:
-    """Take the dump's pixel wherever a change within `eps` would have given it."""
+def _nearest_pixels(
+    picture: images.Picture, dumped: Entry | None, eps: float, whole: Array | None
+) -> Array:
+    """Take the dump's pixel wherever a change within `eps` would have given it.
+
+    `whole` is the image, if it holds integers that `eps` allows no change in.
+    """
     if dumped is None or dumped.shape != picture.levels.shape or dumped.dtype != "uint8":
         return picture.pixels
     stored = dumped.source.view(dumped)
+    if whole is not None:  # any slack would hide a step of 1, but the dump may be scaled in float32
+        kind = DumpType.IMAGE_I if whole.ndim == 2 else DumpType.IMAGE_RGB
+        _, single = next(images.pictures(whole.astype(np.float32), kind, ""))
+        return np.where(single.pixels == stored, stored, picture.pixels)
     slack = eps * 255 / (float(picture.extent[1] - picture.extent[0]) or 1) + 1e-4
     possible = (picture.levels > stored - slack) & (picture.levels < stored + (1 + slack))
     return np.where(possible, stored, picture.pixels)
