@@ -273,3 +273,12 @@ def test_a_small_change_in_an_image_is_a_difference(dumper, dumped, dtype, scale
     dumper.add_tensor_data("x", image, Type.IMAGE_I)
     with pytest.raises(ValueError, match=r"\[3, 3\]"):
         dumper.compare_to_dumped_data(eps)
+
+
+def test_a_large_unsigned_number_is_not_its_negative_twin(dumper, dumped):
+    dumper.add_tensor_data("x", np.uint64([2**64 - 1]), Type.JSON)
+    dumped()
+    dumper.add_tensor_data("x", np.int64([-1]), Type.JSON)
+
+    with pytest.raises(ValueError, match="differs"):
+        dumper.compare_to_dumped_data()

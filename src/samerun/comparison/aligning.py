@@ -64,6 +64,7 @@ def _as(entry: Entry, dtype: str | None, shape: tuple[int, ...]) -> Entry:
             and np.array_equal(np.isinf(cast), np.isinf(numbers))
         )
         exact = rounded or np.array_equal(cast.astype(numbers.dtype), numbers, equal_nan=True)
-    if exact and not (cast.dtype.kind == "u" and (numbers < 0).any()):
+    # An integer that wrapped around, in either direction, comes back unchanged.
+    if exact and not (cast.dtype.kind in "iu" and ((cast < 0) != (numbers < 0)).any()):
         return holding(entry, cast)
     return holding(entry, numbers.astype(np.float64)) if dtypes.family(dtype) == "float" else entry
