@@ -227,3 +227,17 @@ META = json.dumps({"file_data_shape": [2], "file_data_dtype": "torch.float32"}).
 def test_a_bad_dump_is_refused(folder, text, side_files, cause):
     with pytest.raises(samerun.SamerunError, match=cause):
         samerun.load(dump(folder(), text, **side_files))
+
+
+def test_no_file_of_a_folder_is_passed_over_in_silence(tmp_path):
+    one, other = tmp_path / "a", tmp_path / "b"
+    for number, path in enumerate((one, other)):
+        shards({"w": torch.ones(2), "b": torch.ones(2)}, path)
+        safetensors.torch.save_file({"w": torch.tensor(number)}, path / "head.safetensors")
+
+    assert samerun.compare(one, other).first.name == "head.w"
+
+    (one / "dense").mkdir()
+    safetensors.torch.save_file({"w": torch.ones(2)}, one / "dense/model.safetensors")
+    with pytest.warns(Warning, match="without its subfolders"):
+        samerun.load(one)

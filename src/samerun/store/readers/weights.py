@@ -2,11 +2,13 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from samerun.errors import FormatError
+from msgspec import structs
+
+from samerun.errors import FormatError, warn
 from samerun.store import dtypes
 from samerun.store.entry import Entry
 from samerun.store.loose import Held, LooseRun
@@ -21,28 +23,38 @@ def read_safetensors(path: Path) -> LooseRun:
     return _joined(path, [path])
 
 
-def read_shard_index(path: Path) -> LooseRun:
-    """Read the shards that a `model.safetensors.index.json` lists."""
+def read_shard_index(path: Path, others: Sequence[Path] = ()) -> LooseRun:
+    """Read the shards that a `model.safetensors.index.json` lists, and any `others`."""
     index = read_foreign_json(path)
     places = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
         raise FormatError(f"{path} is not an index of safetensors shards: it has no weight_map")
-    run = _joined(path, [beside(path, name) for name in dict.fromkeys(places.values())])
+    shards = [beside(path, name) for name in dict.fromkeys(places.values())]
+    run = _joined(path, shards)
     if lost := places.keys() - {entry.name for entry in run.entries}:
         raise FormatError(f"{path} lists {min(lost)!r}, which no shard holds")
-    return run
+    # Their names may be those of the shards' tensors, as in a consolidated copy.
+    unlisted = (
+        structs.replace(entry, name=f"{file.stem}.{entry.name}")
+        for file in others
+        if file not in shards
+        for entry in read_safetensors(file).entries
+    )
+    return LooseRun(path, [*run.entries, *unlisted])
 
 
 def read_folder(folder: Path) -> LooseRun | None:
-    """Read a folder's one index or else all its safetensors files; return None if it has none."""
+    """Read all of a folder's safetensors files; return None if it has none."""
     indices, files = (
         sorted(folder.glob("*.safetensors.index.json")),
         sorted(folder.glob("*.safetensors")),
     )
     if len(indices) > 1:
         raise FormatError(f"{folder} holds several indices of shards; name one of them")
+    if (indices or files) and (deeper := min(folder.glob("[!.]*/*.safetensors"), default=None)):
+        warn(f"{folder} is read without its subfolders, such as {deeper.parent.name}")
     if indices:
-        return read_shard_index(indices[0])
+        return read_shard_index(indices[0], files)
     totals = [int(match[1]) for file in files if (match := _SHARD.search(file.name))]
     if totals and len(totals) < max(totals):
         raise FormatError(f"{folder} holds {len(totals)} of {max(totals)} shards")
