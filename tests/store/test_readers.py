@@ -241,3 +241,12 @@ def test_no_file_of_a_folder_is_passed_over_in_silence(tmp_path):
     safetensors.torch.save_file({"w": torch.ones(2)}, one / "dense/model.safetensors")
     with pytest.warns(Warning, match="without its subfolders"):
         samerun.load(one)
+
+
+def test_arrays_after_the_first_in_an_npy_file_are_not_ignored(tmp_path):
+    with (tmp_path / "two.npy").open("wb") as file:
+        np.save(file, [1])
+        np.save(file, [2])
+
+    with pytest.raises(samerun.SamerunError, match=r"two\.npy holds .* after its array"):
+        samerun.load(tmp_path / "two.npy")

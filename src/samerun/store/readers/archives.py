@@ -114,6 +114,11 @@ def _array(
             f"{what} is truncated: its header claims {length:,} "
             f"bytes, and it holds {size - start:,}"
         )
+    if start + length < size:
+        raise FormatError(
+            f"{what} holds {size - start - length:,} bytes after its array, which would go "
+            "unchecked. Save several arrays with numpy.savez."
+        )
 
     def fetch(fields: tuple[str, ...]) -> Array:
         with _reading(what):
