@@ -138,3 +138,35 @@ def test_large_arguments_are_neither_copied_nor_kept_alive():
 def test_both_lists_are_refused():
     with pytest.raises(ValueError, match="not both"):
         traceable(whitelist="a", blacklist="b")
+
+
+def test_a_traceable_mixin_does_not_hide_its_siblings_constructor():
+    @traceable
+    class Mixin:
+        pass
+
+    class Base:
+        def __init__(self, x=1):
+            self.x = x
+
+    class Both(Mixin, Base):
+        pass
+
+    class Calling(Mixin, Base):
+        def __init__(self, y):
+            super().__init__(y + 1)
+
+    assert (Both().x, Both(2).x, Calling(2).x) == (1, 2, 3)
+    assert (arguments(Both(2)), arguments(Calling(2))) == ({"x": 2}, {"y": 2})
+
+
+def test_a_class_that_a_later_decorator_rebuilds_can_be_subclassed():
+    @dataclasses.dataclass(slots=True)
+    @traceable
+    class Point:
+        x: int
+
+    class Named(Point):
+        pass
+
+    assert arguments(Named(3)) == {"x": 3}

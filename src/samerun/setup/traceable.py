@@ -75,12 +75,20 @@ def _may_become_dataclass(cls: Any) -> bool:
     )
 
 
+def _following(cls: type, actual: type, name: str, ours: object) -> Any:
+    """Return what `super()` finds in `ours`, a method of `cls` or of a decorator's copy of it."""
+    owner = next((base for base in actual.__mro__ if vars(base).get(name) is ours), cls)
+    return getattr(super(owner, actual), name)
+
+
 def _equip(cls: Any) -> None:
     plain_reduce, own_hook = cls.__reduce_ex__, vars(cls).get("__init_subclass__")
 
     def __init_subclass__(subclass: Any, /, **options: Any) -> None:
         hook = (
-            own_hook.__get__(None, subclass) if own_hook else super(cls, subclass).__init_subclass__
+            own_hook.__get__(None, subclass)
+            if own_hook
+            else _following(cls, subclass, "__init_subclass__", our_hook)
         )
         hook(**options)
         if "__init__" in vars(subclass):
@@ -93,7 +101,7 @@ def _equip(cls: Any) -> None:
             return reduced
         return (_rebuild, (reduced[0], reduced[1], _Carried(built)), *reduced[2:])
 
-    cls.__init_subclass__ = classmethod(__init_subclass__)
+    cls.__init_subclass__ = our_hook = classmethod(__init_subclass__)
     cls.__reduce_ex__ = __reduce_ex__
     if not hasattr(cls, "fe_summary"):
         cls.fe_summary = fe_summary
@@ -140,8 +148,14 @@ def _wrap_init(cls: Any) -> None:
                 listeners[-1](Built(*fields))
         call(self, *args, **kwargs)
 
-    _wrappers.add(__init__)
-    cls.__init__ = __init__
+    @functools.wraps(init)
+    def stand_in(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        # The class had no constructor, so under multiple inheritance a sibling's may be next.
+        following = _following(cls, type(self), "__init__", stand_in)
+        (__init__ if following is init else following)(self, *args, **kwargs)
+
+    cls.__init__ = __init__ if "__init__" in vars(cls) else stand_in
+    _wrappers.add(cls.__init__)
 
 
 def _keep(value: Any) -> Any:
