@@ -170,3 +170,9 @@ def test_a_class_that_a_later_decorator_rebuilds_can_be_subclassed():
         pass
 
     assert arguments(Named(3)) == {"x": 3}
+
+
+def test_secrets_among_star_arguments_are_masked():
+    made = Anything(1, "https://user:SECRET@host/x", "--hub_token", "SECRET", 2)
+
+    assert arguments(made)["rest"] == ("https://***@host/x", "--hub_token", "***", 2)

@@ -264,15 +264,21 @@ class Reader:
             signature = inspect.signature(built.init)
             given = signature.bind(None, *built.args, **built.kwargs).arguments
         except (TypeError, ValueError):
-            return {**{str(n): item for n, item in enumerate(built.args)}, **built.kwargs}
+            numbered = {str(n): item for n, item in enumerate(_masked_command(list(built.args)))}
+            return self._masked({**numbered, **built.kwargs})
         arguments: dict[str, Any] = {}
         for name, parameter in list(signature.parameters.items())[1:]:
             if parameter.kind is parameter.VAR_KEYWORD:
                 arguments.update(given.get(name, {}))
+            elif parameter.kind is parameter.VAR_POSITIONAL and name in given:
+                arguments[name] = tuple(_masked_command(list(given[name])))
             elif name in given:
                 arguments[name] = given[name]
             elif parameter.kind is not parameter.VAR_POSITIONAL:
                 arguments[name] = self.read(_default(built.cls, parameter), name)
+        return self._masked(arguments)
+
+    def _masked(self, arguments: dict[str, Any]) -> dict[str, Any]:
         # Plain numbers and strings skipped the reader, for speed.
         return {
             name: self.read(item, name)
