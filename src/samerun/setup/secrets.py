@@ -14,6 +14,7 @@ ADVICE = (
 _ALWAYS = {
     "password", "passwd", "pwd", "passphrase", "secret", "secrets", "apikey", "credential",
     "credentials", "authorization", "auth", "cookie", "pat", "signature", "sig",
+    "pgpassword", "authtoken", "accesstoken", "apitoken", "secretkey", "accesskey",
 }  # fmt: skip
 _KEY_AFTER = {
     "api", "access", "secret", "private", "license", "auth", "account", "encryption", "signing",
@@ -28,15 +29,21 @@ _HARMLESS = re.compile(r"(?i)true|false|none|null|\d{0,6}|\*+")
 
 _NAME = r"(?<![\w.-])(?P<name>[A-Za-z_][\w.-]{0,80})"
 _QUOTED = r"""(?P<value>(?<=")[^"\n]+(?=")|(?<=')[^'\n]+(?='))"""
+_GAP = r"[ \t]{0,9}(?:\n[-+]?[ \t]{0,40})?"  # a formatter's line break, in a diff too
+_OPENING = r"""[rbf]?(?:\\?"|'|"{3}|'{3})"""
+_ANNOTATION = r"(?: ?: ?[\w.\[\]]{1,40}(?: ?\| ?\w{1,40}){0,3})?"
+_ASSIGNMENT = r"""\s{0,9}(?:=|:(?![-+\s]{0,60}["']{3}))(?: ?\()?"""  # not a class and its docstring
 _IN_CODE = [
-    re.compile(_NAME + r"""["']?\]?(?:\s*:\s*\w+)?\s{0,9}[:=]\s{0,9}[rbf]?["']""" + _QUOTED),
+    re.compile(rf"""{_NAME}(?:\\?["'])?\]?{_ANNOTATION}{_ASSIGNMENT}{_GAP}{_OPENING}{_QUOTED}"""),
     re.compile(
-        r"""["']-{0,2}(?P<name>[A-Za-z_][\w.-]{0,80})["'],\s{0,9}(?:default=)?["']""" + _QUOTED
+        r"""["']-{0,2}(?P<name>[A-Za-z_][\w.-]{0,80})["'],"""
+        rf"(?:{_GAP}(?:type|required)=\w+,){{0,2}}{_GAP}(?:default=)?{_OPENING}{_QUOTED}"
     ),
     re.compile(r"""[?&;](?P<name>[\w.-]{1,80})=(?P<value>[^\s&;"'#]+)"""),
     re.compile(r"""(?<![\w-])--(?P<name>[\w.-]{1,80})(?:=| +(?!-))["']?(?P<value>[^\s"']+)"""),
+    re.compile(r"""["'](?P<name>[A-Za-z][\w-]{0,80}): (?P<value>[^"'\n{]+)(?=["'])"""),  # a header
 ]
-_IN_TEXT = [re.compile(_NAME + r"""=(?P<value>[^\s"'=,;&)]+)""")]
+_IN_TEXT = [re.compile(_NAME + r"""=(?P<value>[^\s"'=,;&)\\][^\s"'=,;&)]*)""")]
 _IN_FILES = [
     re.compile(r"(?m)^[-+ \t]{0,80}(?P<name>[A-Za-z_][\w.-]{0,80}) ?[:=] +(?P<value>[^\s\"'].*)$")
 ]
@@ -45,7 +52,8 @@ _SELF_EVIDENT = re.compile(
     r"|\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}"
     r"|xox[abprs]-[\w-]{10,}|(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{35})"
     r"|(?<=Bearer )[\w.~+/=-]{8,}"
-    r"|(?<=PRIVATE KEY-----)[\w\s+/=:,\\]+"
+    r"|(?<=PRIVATE KEY-----)(?:\n-(?!-{4})|[\w\s+/=:,\\])+"
+    r"""|(?<=login\(key=["'])\w{20,}"""
 )
 
 
@@ -135,6 +143,9 @@ def _mask(text: str, patterns: list[re.Pattern[str]]) -> str:
 def _masked_value(match: re.Match[str]) -> str:
     name = match["name"]
     in_url = match[0][0] in "?&" and name in ("key", "sig", "signature")
-    if not (in_url or is_secret(name, match["value"])):
-        return match[0]
-    return match[0][: match.start("value") - match.start()] + MASK
+    before, value = match[0][: match.start("value") - match.start()], match["value"]
+    if in_url or is_secret(name, value):
+        return before + MASK
+    # A harmless name may hold a secret one, as with JSON in a string.
+    quoted = match.re is _IN_CODE[0] or match.re is _IN_CODE[1]
+    return before + (match.re.sub(_masked_value, value) if quoted else value)
