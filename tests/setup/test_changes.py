@@ -117,3 +117,20 @@ def test_described_and_traceable_objects_join_the_recording(folder):
         "config.decay",
         "Augment.strength",
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("root_dir", ("data/v1", "data/v2")),
+        ("budget", (1.6e9, 1.8e9)),
+        ("rate", (0.1666666667, 0.1777777778)),
+    ],
+)
+def test_settings_are_not_taken_for_output_folders_or_timestamps(folder, name, values):
+    def record(value):
+        with samerun.record(folder()) as run:
+            run.describe(config={name: value})
+        return run.path
+
+    assert [c.path for c in samerun.compare(*map(record, values)).setup] == [f"config.{name}"]

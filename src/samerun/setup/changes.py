@@ -15,7 +15,7 @@ ABSENT = "<absent>"
 NOT_RESTORED = "not restored by the checkpoint"
 
 _OUTPUT_NAME = re.compile(
-    r"(?i)(^|[._-])(o|out|output|(out|output|log|logging|save|run|result|results|ckpt|checkpoint|cache|te?mp|work|root)"
+    r"(?i)(^|[._-])(o|out|output|(out|output|log|logging|save|run|result|results|ckpt|checkpoint|cache|te?mp|work|default_root)"
     r"[_-]?(dir|directory|folder|path|file)|run[_-]?(name|id)|pid|port)$"
 )
 _MOMENT = re.compile(
@@ -232,6 +232,8 @@ def _alike(one: Any, other: Any, path: str) -> bool:
     if isinstance(one, int) and not re.search(
         "(?i)time|stamp|start|created|pid|port", path.rpartition(".")[2]
     ):
+        return False
+    if isinstance(one, float) and (one.is_integer() or abs(one) < 1e9):  # no clock gave this
         return False
     if isinstance(one, int) and _OUTPUT_NAME.search(path):
         return True
