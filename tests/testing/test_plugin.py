@@ -68,3 +68,27 @@ def test_other_suites_load_nothing(python, script):
     """
 
     assert python("-m", "pytest", script(source, "test_it.py")).returncode == 0
+
+
+def test_a_failure_that_does_not_raise_stores_nothing(python, script, tmp_path):
+    source = """
+        import unittest, pytest, samerun
+        @pytest.mark.usefixtures("samerun")
+        class TestCase(unittest.TestCase):
+            def setUp(self):
+                samerun.log("x", 1)
+            def test_failing(self):
+                self.fail()
+            def test_skipped(self):
+                self.skipTest("halfway")
+            def test_subtest(self):
+                with self.subTest():
+                    self.fail()
+            def test_passing(self):
+                pass
+    """
+
+    python("-m", "pytest", "-q", "--samerun-update", script(source, "test_it.py"))
+
+    (stored,) = tmp_path.rglob("samerun.json")
+    assert "test_passing" in stored.parent.name

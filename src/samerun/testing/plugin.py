@@ -47,5 +47,14 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
     # Here and not in the fixture's teardown, where a difference would be an error, not a failure.
     outcome = yield
     check = vars(item).pop("samerun_check", None)
-    if check is not None and outcome.excinfo is None and (problem := check.finish()):
+    # A unittest case does not raise: pytest keeps its failure or skip until the report.
+    passed = outcome.excinfo is None and not vars(item).get("_excinfo")
+    if check is not None and passed and (problem := check.finish()):
         outcome.force_exception(pytest.fail.Exception(problem, pytrace=False))
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
+    # A failed subtest is reported while its test goes on, and must leave no reference either.
+    if (yield).get_result().failed:
+        vars(item).pop("samerun_check", None)
