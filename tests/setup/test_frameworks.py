@@ -94,3 +94,10 @@ def test_input_specs_keep_framework_and_container(tensor):
 
     assert type(dummy) is type(output)
     assert (dummy.last_hidden_state.dtype, float(dummy[0][1, 2])) == (tensor.dtype, 1)
+
+
+def test_a_change_inside_a_frames_array_cell_shows():
+    pandas = pytest.importorskip("pandas")
+    one, other = (pandas.DataFrame({"embedding": [np.eye(1, 2000, k)[0]]}) for k in (900, 901))
+
+    assert describe(one).to_json() != describe(other).to_json()

@@ -203,7 +203,7 @@ def frame_settings(frame: Any) -> dict[str, Any]:
     try:
         rows = hash_rows(frame)
     except TypeError:  # cells that hold lists
-        rows = hash_rows(frame.astype(str))
+        rows = hash_rows(frame.map(_cell_text))
     types = frame.dtypes.items() if frame.ndim == 2 else [(frame.name, frame.dtype)]
     columns = {str(name): str(dtype) for name, dtype in types}
     return {
@@ -211,6 +211,11 @@ def frame_settings(frame: Any) -> dict[str, Any]:
         "columns": columns,
         "hash": xxhash.xxh3_64_hexdigest(rows.to_numpy().tobytes()),
     }
+
+
+def _cell_text(cell: Any) -> str:
+    """An array's own text is rounded, and leaves out the middle of a long one."""
+    return str(cell.tolist() if hasattr(cell, "tolist") else cell)
 
 
 def module_tree(root: Any) -> list[Any]:
