@@ -58,6 +58,10 @@ def training(folder):
                 times[level].append(step())
     plain, digest, full = map(statistics.median, times.values())
     report("distilgpt2 step, 4 x 128 tokens: digests over plain", digest / plain, at_most=1.3)
+    with samerun.record(folder / "run", overwrite=True) as run:
+        run.watch(model)
+        default = statistics.mean(step() for _ in range(10))
+    report("distilgpt2, ten steps at the default level: over plain", default / plain, at_most=1.3)
     report("distilgpt2 step, 4 x 128 tokens: full over plain", full / plain, at_most=1.3)
 
 

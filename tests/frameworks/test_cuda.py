@@ -70,7 +70,9 @@ def test_a_resume_on_the_gpu_is_identical(tmp_path):
     def run(name, start):
         model = nn.Sequential(Net(), nn.Dropout(0.3)).cuda()
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-        checkpoint = samerun.Checkpoint(tmp_path / "saved", keep=9, model=model, optimizer=optimizer)
+        checkpoint = samerun.Checkpoint(
+            tmp_path / "saved", keep=9, model=model, optimizer=optimizer
+        )
         with samerun.record(tmp_path / name) as recording:
             recording.watch(model)
             for step in range(checkpoint.restore(start) if start else 0, 4):

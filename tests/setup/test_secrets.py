@@ -1,3 +1,4 @@
+import re
 import subprocess
 
 import pytest
@@ -34,6 +35,9 @@ from samerun.setup import secrets
         "+PGPASSWORD=SECRET",
         "------BEGIN PRIVATE KEY-----\n-SECRET\n-SECRET\n------END PRIVATE KEY-----",
         "Authorization: Bearer SECRETSECRET",
+        "+db_pass = 'SECRET'",
+        "+ENV HF_TOKEN SECRET",
+        "s3://user:a/SECRET@host/b",
         "hf_SECRETSECRETSECRETSECRET",
         "-----BEGIN PRIVATE KEY-----\n+SECRET\n+-----END PRIVATE KEY-----",
     ],
@@ -51,6 +55,8 @@ def test_secrets_are_masked(text):
         "key='label'",
         "--tokenizer gpt2",
         "a@b.c",
+        "TOKEN = '<pad>'",
+        "http://host:80/a@b",
         'class Secret:\n    """A docstring."""',
     ],
 )
@@ -99,3 +105,9 @@ def test_masked_values_that_differ_still_differ(logged):
     assert (
         samerun.compare(logged({"token": "cat"}), logged({"token": "dog"})).verdict == "different"
     )
+
+
+def test_argv():
+    argv = "--api_keys A B --lr 1 --opts API_KEY C RATE 2 --token D data"
+
+    assert " ".join(secrets.mask_argv(argv.split())) == re.sub(r"\b[A-D]\b", "***", argv)

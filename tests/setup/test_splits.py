@@ -64,3 +64,9 @@ def test_stratified_parts_keep_the_proportions(make, stratify):
 def test_impossible_splits_are_refused(fractions):
     with pytest.raises(ValueError, match=r"split|index"):
         split(list(range(10)), *fractions)
+
+
+def test_many_tiny_classes_do_not_skew_a_large_one():
+    _, part = split([(max(n - 499, 0),) for n in range(1000)], 0.2, stratify=0)
+
+    assert 90 <= part.count((0,)) <= 110

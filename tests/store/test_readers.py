@@ -50,6 +50,7 @@ def test_a_file_pairs_with_other_files_and_with_a_run(tmp_path, watched, name, l
 
     assert samerun.compare(run, tmp_path / name).counts["identical"] == len(state)
     assert samerun.compare(tmp_path / name, run).verdict == "identical"
+    assert "2 later steps left out" in str(samerun.compare(tmp_path / name, run))
     state["head.weight"][1, 5] += 1
     torch.save(state, tmp_path / "other.ckpt")
     (found,) = samerun.compare(tmp_path / name, tmp_path / "other.ckpt").findings

@@ -27,7 +27,7 @@ def test_memory_against_runs_and_files(logged, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "pair", [(object(), object()), ({"a": 1}, {"b": 1}), ([1], [1, 2]), ([], [1])]
+    "pair", [(object(), object()), ({"a": 1}, {"b": 1}), ([1], [1, 2]), ([], [1]), ({}, {})]
 )
 def test_it_never_passes_without_checking(pair):
     with pytest.raises(samerun.Mismatch):

@@ -33,6 +33,7 @@ def align_runs(reference: Run, candidate: Run) -> tuple[Run, Run]:
     flat = LooseRun(
         run.path, (structs.replace(e, kind="value", model=None, module=None) for e in kept)
     )
+    flat.later_steps = max(0, len({step for steps in run.steps.values() for step in steps}) - 1)
     flat.cut_short = {} if first.entries and first.finished else run.cut_short
     return (file, flat) if reference.flat else (flat, file)
 

@@ -192,6 +192,7 @@ class Comparer:
             culprit=culprit,
             setup=setup,
             start=max(reference.start, candidate.start),
+            later_steps=reference.later_steps + candidate.later_steps,
             commands={side: run.command for side, run in runs.items() if run.command},
             first=next((f for f in self._findings if f.status in DIFFERENCES), None),
             first_inexact=next(iter(self._findings), None),

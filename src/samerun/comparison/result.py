@@ -125,6 +125,8 @@ class Comparison:
     region: Region | None = None
     start: int = 0
     """The first step compared, where a run was resumed from a checkpoint."""
+    later_steps: int = 0
+    """The steps of a run that a comparison with a file leaves out."""
     commands: dict[str, tuple[str, ...]] = field(default_factory=dict, repr=False)
     """The script and arguments of each run that `samerun record` made."""
     cut_short: dict[str, str] = field(default_factory=dict)

@@ -162,9 +162,11 @@ class TensorDumper:
         """
         if (state := self._state) is None or not (compare_if_empty or any(state.nests.values())):
             return
+        from samerun.comparison.tolerance import Rule
         from samerun.dumper.checking import check, summary
         from samerun.store.readers.dumps import find_dump
 
+        Rule(atol=eps_numerical_data)
         self._require_gradients()
         if (folder := find_dump(state.folder, state.count)) is None:
             raise MissingError(f"there is no dump {state.count} in {state.folder}")

@@ -219,6 +219,11 @@ def notes(comparison: Comparison) -> Iterator[str]:
         amount = count(len(noise), "entry was", "entries were")
         yield f"{amount} set aside as rounding noise in a gradient, first {entry_name(noise[0])}."
     lead = lead_of(comparison) or next((f for f in findings if f.reason == "near_limit"), None)
+    if comparison.later_steps:
+        yield (
+            "A file pairs with a run's first step: "
+            f"{count(comparison.later_steps, 'later step')} left out."
+        )
     if comparison.start:
         yield f"Compared from step {comparison.start}, where a run was resumed."
     if lead is not None and lead.estimated:

@@ -15,8 +15,9 @@ ABSENT = "<absent>"
 NOT_RESTORED = "not restored by the checkpoint"
 
 _OUTPUT_NAME = re.compile(
-    r"(?i)(^|[._-])(o|out|output|(out|output|log|logging|save|run|result|results|ckpt|checkpoint|cache|te?mp|work|default_root)"
-    r"[_-]?(dir|directory|folder|path|file)|run[_-]?(name|id)|pid|port)$"
+    r"(?i)(^|[._-])(run[_-]?(name|id)|pid|port|(ckpt|checkpoint)[_-]?(dir|directory|folder)"
+    r"|(out|output|log|logging|save|run|results?|cache|te?mp|work|default_root)"
+    r"[_-]?(dir|directory|folder|path|file))$|argv\.-*(o|out|output)$"
 )
 _MOMENT = re.compile(
     r"0x[0-9a-f]{8,}|\b20\d\d[-_/]?[01]\d[-_/]?[0-3]\d([T "

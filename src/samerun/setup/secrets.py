@@ -25,7 +25,7 @@ _TOKEN_OF_A_MODEL = {
     "special", "image", "video", "audio", "next", "last", "first", "per", "max", "min", "num",
     "blank", "delimiter", "prefix", "suffix", "new", "register",
 }  # fmt: skip
-_HARMLESS = re.compile(r"(?i)true|false|none|null|\d{0,6}|\*+")
+_HARMLESS = re.compile(r"(?i)true|false|none|null|\d{0,6}|\*+|<[^<>]{1,30}>|\[[A-Z]{1,12}\]")
 
 _NAME = r"(?<![\w.-])(?P<name>[A-Za-z_][\w.-]{0,80})"
 _QUOTED = r"""(?P<value>(?<=")[^"\n]+(?=")|(?<=')[^'\n]+(?='))"""
@@ -45,10 +45,11 @@ _IN_CODE = [
 ]
 _IN_TEXT = [re.compile(_NAME + r"""=(?P<value>[^\s"'=,;&)\\][^\s"'=,;&)]*)""")]
 _IN_FILES = [
-    re.compile(r"(?m)^[-+ \t]{0,80}(?P<name>[A-Za-z_][\w.-]{0,80}) ?[:=] +(?P<value>[^\s\"'].*)$")
+    re.compile(r"\b(?:ENV|ARG) (?P<name>\w{1,80}) +(?P<value>\S.*)"),  # a Dockerfile
+    re.compile(r"(?m)^[-+ \t]{0,80}(?P<name>[A-Za-z_][\w.-]{0,80}) ?[:=] +(?P<value>[^\s\"'].*)$"),
 ]
 _SELF_EVIDENT = re.compile(
-    r"(?<=://)[^\s/\"']{1,500}(?=@)"
+    r"(?<=://)(?:[^\s/\"']{1,500}|[\w.-]{1,80}:(?!\d+/)[^\s@\"']{1,200})(?=@)"
     r"|\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}"
     r"|xox[abprs]-[\w-]{10,}|(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{35})"
     r"|(?<=Bearer )[\w.~+/=-]{8,}"
@@ -61,12 +62,13 @@ _SELF_EVIDENT = re.compile(
 def is_secret_name(name: str) -> bool:
     """`api_key` and `hub_token` name secrets; `cls_token`, `max_tokens` and `key` do not."""
     words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+    words = words[:-1] if words[-1:] in (["str"], ["string"]) else words
     before, last = ["", "", *words][-2:]
     if last == "token":
         return before not in _TOKEN_OF_A_MODEL
-    if last in ("key", "keys"):
+    if last in ("key", "keys", "tokens"):
         return before in _KEY_AFTER
-    if last in ("pwd", "pat", "signature", "sig"):  # too common alone
+    if last in ("pwd", "pass", "pat", "signature", "sig"):  # too common alone
         return before in _KEY_AFTER | {"db", "amz", "goog", "github"}
     return last in _ALWAYS or (
         bool({"password", "secret"} & set(words)) and last in ("id", "value")
@@ -104,21 +106,16 @@ def mask_diff(text: str) -> str:
 
 
 def mask_argv(argv: Sequence[str]) -> list[str]:
-    """Mask `--hub_token X`, `--hub_token=X` and `hub_token=X`."""
-    masked = []
-    for before, word in zip(["", *argv], argv, strict=False):
-        name, equals, value = word.partition("=")
-        if (
-            before.startswith("-")
-            and "=" not in before
-            and not word.startswith("--")
-            and is_secret(before, word)
-        ):
+    """Mask `--hub_token X Y`, `--hub_token=X`, `hub_token=X` and `--opts API_KEY X`."""
+    masked, name = [], ""
+    for word in argv:
+        key, equals, value = word.partition("=")
+        if name and not word.startswith("--") and is_secret(name, word):
             masked.append(MASK)
-        else:
-            masked.append(
-                f"{name}={MASK}" if equals and is_secret(name, value) else mask_text(word)
-            )
+            name = name if name.endswith("s") else ""  # `--api_keys` takes several
+            continue
+        masked.append(f"{key}={MASK}" if equals and is_secret(key, value) else mask_text(word))
+        name = word if not equals and re.fullmatch(r"-[\w.-]+|[A-Z][A-Z_.]+", word) else ""
     return masked
 
 

@@ -56,9 +56,10 @@ def split(
     if (asked := sum(item for item in wanted if isinstance(item, int))) > free.sum():
         raise UsageError(f"split was asked for {asked} samples of {free.sum()}")
     # RandomState, because NumPy promises never to change its streams.
-    order = np.random.RandomState(seed or 0).permutation(np.flatnonzero(free))
+    random = np.random.RandomState(seed or 0)
+    order = random.permutation(np.flatnonzero(free))
     if stratify is not None:
-        order = _interleaved(order, _labels(dataset, stratify))
+        order = _interleaved(order, _labels(dataset, stratify), random)
     parts = []
     for item in wanted:
         parts.append(np.sort(order[:item]) if isinstance(item, int) else item)
@@ -119,14 +120,15 @@ def _labels(dataset: Any, stratify: Any) -> Sequence[Any]:
     return [repr(label.tolist() if hasattr(label, "tolist") else label) for label in labels]
 
 
-def _interleaved(order: Array, labels: Sequence[Any]) -> Array:
+def _interleaved(order: Array, labels: Sequence[Any], random: np.random.RandomState) -> Array:
     """Spread each label evenly along `order`, so that any stretch has the labels in proportion."""
     places = defaultdict(list)
     for place, index in enumerate(order.tolist()):
         places[labels[index]].append(place)
     keys = np.empty(len(order))
     for group in places.values():
-        keys[group] = (np.arange(len(group)) + 0.5) / len(group)
+        # A random offset, or all the labels with one sample would gather in the middle.
+        keys[group] = (np.arange(len(group)) + random.random_sample()) / len(group)
     return order[np.argsort(keys, kind="stable")]
 
 

@@ -50,6 +50,8 @@ def traceable(cls: Any = None, /, *, whitelist: Names = (), blacklist: Names = (
         raise UsageError(f"{qualified(cls)} cannot be changed; make a subclass traceable") from None
     if not inherited:
         _equip(cls)
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):  # its fields are its arguments
+        return cls
     # A dataclass decorator that comes after this one would leave an __init__ of ours in place.
     if "__init__" in vars(cls) or not (
         vars(cls).get("__annotations__") and _may_become_dataclass(cls)

@@ -89,8 +89,11 @@ class LooseRun(Run):
     flat = True
 
     def __init__(self, path: Path, entries: Iterable[Entry], nameless: bool = False) -> None:
-        self.path, self.steps, self.cut_short, self.nameless = path, {0: [0]}, {}, nameless
-        self._entries = numbered(entries)
+        self.path, self.steps, self.cut_short = path, {0: [0]}, {}
+        listed = numbered(entries)
+        # An empty nest holds nothing, so it must not pass for a match.
+        self._entries = [] if nameless and listed[0].constant == ("empty", "") else listed
+        self.nameless = nameless and bool(self._entries)
 
     def read_step(self, rank: int, step: int) -> Step:
         return Step([structs.replace(entry) for entry in self._entries])

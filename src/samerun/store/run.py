@@ -49,6 +49,8 @@ class Run(ABC):
     flat = False
     """Whether it is only named values, as a file is, with no steps or kinds."""
     nameless = False
+    later_steps = 0
+    """Where this is the first step of a run that is compared with a file: how many follow."""
 
     @abstractmethod
     def read_step(self, rank: int, step: int) -> Step:
