@@ -38,10 +38,10 @@ def tolerance_options(command: F) -> F:
 @click.argument("reference")
 @click.argument("candidate")
 @tolerance_options
+@click.option("--rename", metavar="FILE", help="Map the candidate's names to the reference's.")
 @click.option("--json", "as_json", is_flag=True, help="Print every finding, as JSON.")
 def diff(reference: str, candidate: str, as_json: bool, **options: Any) -> int:
-    """Compare two runs or files. Exit with 0 if they are the same, 1 if not, 2 if it cannot
-    tell."""
+    """Compare two runs or files. Exit with 0 if the same, 1 if not, 2 if it cannot tell."""
     from samerun.comparison.compare import compare
 
     with progress_bar("Comparing") as progress:

@@ -10,6 +10,7 @@ from samerun.cli.across import across
 from samerun.cli.check import check
 from samerun.cli.component import component
 from samerun.cli.diff import diff
+from samerun.cli.isolate import isolate
 from samerun.cli.record import record
 from samerun.cli.show import show
 from samerun.errors import SamerunError
@@ -25,7 +26,7 @@ def samerun(context: click.Context) -> int:
     return 2
 
 
-for _command in (record, diff, check, show, component, across):
+for _command in (record, diff, check, show, isolate, component, across):
     samerun.add_command(_command)
 
 

@@ -57,6 +57,7 @@ def program_of(module: str | None, words: tuple[str, ...]) -> "Program":
 @click.option("--include", multiple=True, metavar="GLOB", help="Record only these entries.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out these entries.")
 @click.option("--eager", is_flag=True, help="Run compiled code eagerly, to see inside it.")
+@click.option("--replay", metavar="DIR", help="Judge each module on this run's inputs.")
 @click.option("--against", metavar="DIR", help="Stop at the first difference from this run.")
 @tolerance_options
 @click.option("-m", "module", metavar="MODULE", help="Run a module, as python -m does.")

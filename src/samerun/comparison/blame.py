@@ -41,7 +41,10 @@ class Blame:
     jump earlier, below the tolerance. Missing and extra entries count only if no number differs.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, replayed: bool = False) -> None:
+        self._replayed = replayed
+        self.faults: dict[tuple[str, str], Culprit] = {}
+        """In a replay, where each module stands alone: every module that differs."""
         self.counts: Counter[str] = Counter(dict.fromkeys(STATUSES, 0))
         self._level = 0.0
         self._noisy = False
@@ -49,6 +52,7 @@ class Blame:
         self._steepest: _Suspect | None = None
         self._origin: _Suspect | None = None
         self._structure: _Suspect | None = None
+        self._padded: _Suspect | None = None
         self._first: _Suspect | None = None
         self._seen: set[tuple[int, str | None, str]] = set()
         self._trained: set[int] = set()
@@ -58,6 +62,9 @@ class Blame:
         for pair in pairs:
             if pair.finding is not None and self._origin is None:
                 self._weigh(pair, pair.finding, pairs)
+            if self._replayed and pair.status == "different" and pair.entry.model is not None:
+                fault = _culprit(_Suspect(pair, pairs, {}, False))
+                self.faults.setdefault((fault.model, fault.module), fault)
             self.counts[pair.status] += 1
         for pair in pairs if self._origin is None else ():
             entry = pair.entry
@@ -68,9 +75,10 @@ class Blame:
 
     def lead(self) -> Lead | None:
         """Return the culprit's entry or, without a culprit, the first difference."""
-        suspect = self._origin or self._structure
+        numeric = self._origin or self._padded
+        suspect = numeric or self._structure
         # A logged number that differs is a number too, and structure must not stand in for it.
-        if suspect is None or (self._origin is None and self.counts["different"]):
+        if suspect is None or (numeric is None and self.counts["different"]):
             return Lead(self._first.pair, self._first.before, None) if self._first else None
         return Lead(suspect.pair, suspect.before, _culprit(suspect))
 
@@ -90,6 +98,9 @@ class Blame:
             self._noisy, self._level = True, max(self._level, found.limit or 0.0)
         if entry.model is None or found.reason in ("noise", "gap", "cut_short"):
             return
+        if found.reason == "padding":  # it must not hide a fault at the real positions
+            self._padded = self._padded or suspect()
+            return
         if pair.reference is None or pair.candidate is None:
             self._structure = self._structure or suspect()
             return
@@ -106,7 +117,9 @@ class Blame:
             self._steepest = suspect(jump)
         if found.status == "different":
             decisive = math.sqrt(default_limit(precision, "output") / rounding)
-            if found.limit is None:  # the user's own rule says what counts
+            if self._replayed:
+                self._origin = suspect()
+            elif found.limit is None:  # the user's own rule says what counts
                 self._origin = self._steepest if self._steepest.jump >= decisive else suspect()
             elif self._steepest.jump >= decisive or self._onset is None or _mixed(self._onset):
                 self._origin = self._steepest

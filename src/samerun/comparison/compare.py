@@ -8,15 +8,21 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from msgspec import structs
+
 from samerun.comparison import kernel
 from samerun.comparison.aligning import align_runs
 from samerun.comparison.blame import Blame
+from samerun.comparison.hints import find_hint
 from samerun.comparison.judge import finding, is_identical, judge
 from samerun.comparison.noise import Noise
+from samerun.comparison.padding import mark_padding
 from samerun.comparison.pairing import Pair, observed, pair_step
 from samerun.comparison.region import locate
+from samerun.comparison.renaming import RenamedRun, Renames, suggest_renames
 from samerun.comparison.result import DIFFERENCES, Comparison, Finding, Unseen, Verdict
 from samerun.comparison.tolerance import Rule
+from samerun.frameworks.precision import coarser
 from samerun.setup.changes import Focus, changes, is_progress
 from samerun.store.entry import Unobserved
 from samerun.store.globs import Globs
@@ -36,6 +42,7 @@ def compare(
     rtol: float | None = None,
     atol: float | None = None,
     ignore: Iterable[str] | str = (),
+    rename: Renames | None = None,
     progress: Progress | None = None,
 ) -> Comparison:
     """Say whether two runs are the same and, if not, where they first differ.
@@ -47,10 +54,15 @@ def compare(
         rtol, atol: Use NumPy's rule, `|c - r| <= atol + rtol * |r|`, in place of the default
             tolerance. A missing one is 0.
         ignore: Globs on the names of entries to leave out.
+        rename: A dict, or a YAML or JSON file, that maps the candidate's name prefixes to the
+            reference's. `*` stands for one part.
         progress: Called from time to time with the share of the work that is done.
     """
     rule, ignored = Rule(exact, rtol, atol), Globs(ignore)
-    return compare_runs(open_run(reference), open_run(candidate), rule, ignored, progress)
+    one, other = open_run(reference), open_run(candidate)
+    return compare_runs(
+        one, other if rename is None else RenamedRun(other, rename), rule, ignored, progress
+    )
 
 
 def compare_runs(
@@ -67,7 +79,7 @@ def compare_runs(
     for step, rank in sorted({(s, r) for run in runs for r, ss in run.steps.items() for s in ss}):
         if (steps is None or step in steps) and step >= max(run.start for run in runs):
             ranks[step].append(rank)
-    with Comparer(rule, ignored) as comparer:
+    with Comparer(rule, ignored, any(run.replayed for run in runs)) as comparer:
         for done, step in enumerate(ranks):
 
             def advance(share: float, done: int = done) -> None:
@@ -97,14 +109,32 @@ def _hold_weights_to_own_dtype(pairs: list[Pair]) -> None:
                 side.precision = None
 
 
+def _crosses_precision(pair: Pair) -> bool:
+    if not (pair.finding and pair.reference and pair.candidate and pair.entry.kind == "output"):
+        return False
+    one, other = (coarser(side.dtype, side.precision) for side in (pair.reference, pair.candidate))
+    return one != other and None not in (one, other)
+
+
+def _doubt_what_was_not_replayed(pairs: list[Pair], reference: Step) -> None:
+    """Without the reference's tensor, a boundary carries the error of all that came before it."""
+    for pair in pairs:
+        own, found = pair.reference, pair.finding
+        unfollowed = not reference.entries or (own and not own.full and own.kind != "parameter")
+        if found and unfollowed and found.reason not in ("gap", "cut_short", "shape", "dtype"):
+            pair.finding = structs.replace(found, status="unchecked", reason="not_replayed")
+
+
 class Comparer:
     """Takes the steps of two runs in order, and holds only its findings between them."""
 
-    def __init__(self, rule: Rule, ignore: Globs) -> None:
-        self._rule, self._ignore = rule, ignore
+    def __init__(self, rule: Rule, ignore: Globs, replayed: bool) -> None:
+        self._rule, self._ignore, self._replayed = rule, ignore, replayed
+        self._mixed = False
         self._findings: list[Finding] = []
-        self._blame = Blame()
+        self._blame = Blame(replayed)
         self._same_gradients = True
+        self._renames: dict[str, str] | None = None
         self._noise: dict[int, Noise] = defaultdict(Noise)
         self._unobserved: tuple[dict[Unobserved, None], ...] = ({}, {})
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -131,6 +161,12 @@ class Comparer:
                 pairs = list(observed(pairs, reference, candidate))
                 for known, step in zip(self._unobserved, (reference, candidate), strict=True):
                     known.update(dict.fromkeys(step.unobserved))
+            mark_padding(pairs, self._rule)
+            self._mixed = self._mixed or any(map(_crosses_precision, pairs))
+            if self._replayed:
+                _doubt_what_was_not_replayed(pairs, reference)
+            if self._renames is None and {"missing", "extra"} <= {pair.status for pair in pairs}:
+                self._renames = suggest_renames(pairs)
             merged += pairs
         if len(ranks) > 1:
             merged.sort(key=lambda pair: pair.position)
@@ -205,6 +241,11 @@ class Comparer:
             atol=None if self._rule.atol is None else self._rule.bounds.atol,
             before=lead.before if lead else {},
             region=locate(lead.pair) if lead else None,
+            hint=find_hint(lead.pair) if lead else None,
+            suggested_rename=self._renames or {},
+            replayed=self._replayed,
+            faults=tuple(self._blame.faults.values()),
+            mixed_precision=self._mixed,
             cut_short=cut_short,
             unobserved=tuple(self._unseen(reference, candidate)),
         )

@@ -10,16 +10,14 @@ import numpy as np
 from samerun.comparison import kernel
 from samerun.comparison.aligning import align_types
 from samerun.comparison.estimate import estimate
+from samerun.comparison.masks import MASK_BELOW, same_mask
 from samerun.comparison.measure import Measure, exact_floats, ratio
 from samerun.comparison.result import Finding, Reason, Side, Status, Value
-from samerun.comparison.tolerance import Rule, default_limit, precision_of
+from samerun.comparison.tolerance import Rule, default_limit, precision_of, replay_limit
 from samerun.errors import FormatError
 from samerun.store.dtypes import Array, as_bytes, family, widen
 from samerun.store.entry import Entry
 from samerun.store.loose import with_digest
-
-MASK_BELOW = -9984.0
-"""Attention masks hold -1e4 (-9984 in bfloat16), -1e9 or the dtype's lowest number."""
 
 
 def finding(
@@ -60,12 +58,17 @@ def judge(
         assert reference.dtype is not None and candidate.dtype is not None
     if reference.shape != candidate.shape:
         return finding(reference, candidate, "different", "shape")
+    if reference.dtype != candidate.dtype and rule.default and same_mask(reference, candidate):
+        return finding(reference, candidate, "close", "dtype", rel_l2=0.0)
     kind = family(reference.dtype)
     if kind != family(candidate.dtype) or (kind == "opaque" and reference.dtype != candidate.dtype):
         return finding(reference, candidate, "different", "dtype")
     limit = None
     if rule.default and kind in ("float", "complex"):
         limit = default_limit(precision_of(reference, candidate), reference.kind)
+    # A site's own limit is on the whole tensor. Single elements stray further.
+    site = replay_limit(reference, candidate) if limit is not None else None
+    limit, worst = (limit, limit) if site is None else (site, max(limit or 0.0, 4 * site))
     if not (reference.full and candidate.full):
         reference, candidate = with_digest(reference), with_digest(candidate)
         if is_identical(reference, candidate):
@@ -87,15 +90,11 @@ def judge(
     if limit is None:
         close = not (rule.exact or found.mismatches or kind == "opaque")
     else:
-        close = _within(found, limit)
+        close = found.within(limit, worst)
         if close and found.max_abs and kind == "float" and found.peak >= -MASK_BELOW:
             found = _without_mask(r, c, found, rule, limit)
-            close, index = _within(found, limit), found.index
+            close, index = found.within(limit, worst), found.index
     return _measured(reference, candidate, r, c, found, index, close, limit)
-
-
-def _within(found: Measure, limit: float) -> bool:
-    return found.rel_l2 <= limit and ratio(found.max_abs, found.peak) <= limit
 
 
 def _without_mask(r: Array, c: Array, found: Measure, rule: Rule, limit: float) -> Measure:
@@ -106,7 +105,7 @@ def _without_mask(r: Array, c: Array, found: Measure, rule: Rule, limit: float) 
     if sum(int(np.count_nonzero(block <= masked)) for block in blocks) == 0:
         return found
     rest = kernel.measure(r, c, rule.bounds, blank=masked)
-    return rest if rest.peak < found.peak / 50 and not _within(rest, limit) else found
+    return rest if rest.peak < found.peak / 50 and not rest.within(limit) else found
 
 
 def _measured(

@@ -36,6 +36,10 @@ class Measure(Struct, gc=False):
         """The error's norm over the reference's."""
         return ratio(self.error, self.reference_norm)
 
+    def within(self, limit: float, worst: float | None = None) -> bool:
+        """Whether the default tolerance allows it, as a whole and at its worst element."""
+        return self.rel_l2 <= limit and ratio(self.max_abs, self.peak) <= (worst or limit)
+
 
 def ratio(error: float, scale: float) -> float:
     """Divide, with no error counting as 0 and any error on a scale of zero as infinite."""

@@ -21,6 +21,8 @@ Reason = Literal[
     "dtype",
     "constant",
     "noise",
+    "padding",
+    "not_replayed",
     "gap",
     "near_limit",
     "absent",
@@ -95,6 +97,14 @@ class Region:
 
 
 @dataclass(frozen=True, slots=True)
+class Hint:
+    """The candidate's tensor matches once its axes are permuted, or it is divided by `factor`."""
+
+    axes: tuple[int, ...] | None = None
+    factor: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Unseen:
     """A part of a model that at least one run did not observe. It does not sway the verdict."""
 
@@ -123,6 +133,12 @@ class Comparison:
     before: dict[str, int] = field(default_factory=dict)
     """Entries per status that come before the culprit or, without one, before `first`."""
     region: Region | None = None
+    replayed: bool = False
+    faults: tuple[Culprit, ...] = field(default=(), repr=False)
+    """In a replay, every module that differs on its own."""
+    mixed_precision: bool = False
+    hint: Hint | None = None
+    suggested_rename: dict[str, str] = field(default_factory=dict)
     start: int = 0
     """The first step compared, where a run was resumed from a checkpoint."""
     later_steps: int = 0

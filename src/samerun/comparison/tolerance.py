@@ -14,6 +14,9 @@ from samerun.store.entry import GRADIENT_KINDS, Entry
 
 # Mantissa bits: the limit for values, and for gradients, which cancel more and so are noisier.
 _LIMITS = {52: (1e-12, 1e-11), 23: (1e-5, 5e-5), 10: (1e-2, 3e-2), 7: (5e-2, 2e-1), 0: (0.25, 0.25)}
+_OVER_MEASURED = 3.0
+_ROUNDINGS = (3.5, 5.0)
+"""The least that a replayed value, and a gradient, is allowed: weights are rounded too."""
 
 
 @dataclass(frozen=True)
@@ -102,3 +105,12 @@ def default_limit(precision: str | None, kind: str) -> float:
 def unit_roundoff(precision: str | None) -> float:
     """Return the relative error of rounding once."""
     return 0.5 ** ((mantissa_bits(precision) or 52) + 1)
+
+
+def replay_limit(reference: Entry, candidate: Entry) -> float | None:
+    """Return the L2 error allowed at a replayed site, from the rounding that was measured there."""
+    measured = reference.rounding if candidate.rounding is None else candidate.rounding
+    if measured is None:
+        return None
+    once = unit_roundoff(precision_of(reference, candidate))
+    return max(_OVER_MEASURED * measured, _ROUNDINGS[reference.kind in GRADIENT_KINDS] * once)

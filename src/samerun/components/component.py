@@ -15,7 +15,7 @@ from samerun.components.errors import ArgumentError, BuildError, ComponentError
 from samerun.components.interface import read_interface
 from samerun.components.program import PYTHON, build_program
 from samerun.components.tasks import Execute, Settings, Task
-from samerun.errors import MissingError, UsageError, warn
+from samerun.errors import UsageError, warn
 from samerun.progress import progress_bar
 from samerun.store.documents import replacing
 
@@ -251,8 +251,5 @@ def _one_image(first: str | None, second: str | None) -> str | None:
 
 def load_component(path: str | os.PathLike[str]) -> Component:
     """Read a component.yaml, whichever tool wrote it. Reading runs nothing."""
-    if not Path(path).is_file():
-        raise MissingError(f"{path} does not exist")
-    with open(path, "rb") as file:
-        loaded = spec.from_yaml(file.read(spec.MAX_YAML_BYTES + 1), Path(path))
+    loaded = spec.from_yaml(Path(path))
     return Component(lambda: loaded)

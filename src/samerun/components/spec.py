@@ -15,9 +15,8 @@ from samerun.components import runtime
 from samerun.components.interface import Interface, Port
 from samerun.components.program import Program
 from samerun.errors import FormatError
+from samerun.store.yaml_files import read_yaml
 
-MAX_YAML_BYTES = 2**21
-MAX_YAML_DEPTH = 40
 _ANNOTATION = "samerun"
 _KINDS = {
     "integer": "int", "int": "int", "float": "float", "double": "float", "boolean": "bool",
@@ -177,59 +176,15 @@ class _Own(msgspec.Struct):
     tuple_name: str | None = msgspec.field(name="tuple")
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
-        if len(set(keys)) < len(keys):
-            raise yaml.MarkedYAMLError(problem="a key appears twice", problem_mark=node.start_mark)
-        return super().construct_mapping(node, deep)
-
-
-def from_yaml(content: bytes, path: Path) -> Spec:
+def from_yaml(path: Path) -> Spec:
     """Read component.yaml."""
-    if len(content) > MAX_YAML_BYTES:
-        raise FormatError(f"{path} is larger than the limit of {MAX_YAML_BYTES >> 20} MB")
+    loaded, text = read_yaml(path)
     try:
-        _check_shape(content)
-        loader = _Loader(content)
-        encoding, loaded = loader.encoding, loader.get_single_data()
         if isinstance(loaded, dict) and "deploymentSpec" in loaded:
             raise ValueError("it is a compiled kfp 2 pipeline, which only kfp runs")
-        return _spec(
-            msgspec.convert(loaded, _Document), content.decode(encoding or "utf-8").lstrip("\ufeff")
-        )
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 0
-        raise FormatError(f"{path}, line {line}: {error.problem}") from None
-    except (
-        yaml.YAMLError,
-        msgspec.MsgspecError,
-        ValueError,
-        KeyError,
-        TypeError,
-        IndexError,
-    ) as error:
+        return _spec(msgspec.convert(loaded, _Document), text)
+    except (msgspec.MsgspecError, ValueError, KeyError, TypeError, IndexError) as error:
         raise FormatError(f"{path} is not a container component: {error}") from None
-
-
-def _check_shape(content: bytes) -> None:
-    """Refuse deep nesting, and the aliases of aliases that would make a small file huge."""
-    depth, aliases, aliasing = 0, 0, set()
-    anchors: list[tuple[str | None, int]] = []
-    for event in yaml.parse(content, yaml.SafeLoader):
-        if isinstance(event, yaml.CollectionStartEvent):
-            depth += 1
-            anchors.append((event.anchor, aliases))
-        elif isinstance(event, yaml.CollectionEndEvent):
-            depth -= 1
-            anchor, before = anchors.pop()
-            aliasing |= {anchor} if aliases > before else set()
-        elif isinstance(event, yaml.AliasEvent):
-            aliases += 1
-            if aliases > 100 or event.anchor in aliasing or event.anchor in dict(anchors):
-                raise ValueError("it has nested aliases, or more than 100")
-        if depth > MAX_YAML_DEPTH:
-            raise ValueError(f"it is nested more than {MAX_YAML_DEPTH} deep")
 
 
 def _spec(document: _Document, text: str) -> Spec:

@@ -21,6 +21,10 @@ def log(name: str, value: object) -> None:
         current.log(name, value)
 
 
+# TensorFlow's autograph leaves alone a function that has this attribute.
+log.autograph_info__ = None  # type: ignore[attr-defined]
+
+
 def step() -> None:
     """End the current step, which is on disk once this returns. Outside a recording, do nothing."""
     if current is not None:

@@ -117,9 +117,9 @@ class Background:
         """Store the setup, in place of an earlier one."""
         self._send(partial(write_document, self._home / layout.SETUP, storable(setup)))
 
-    def write_resume(self, step: int) -> None:
-        """Note that the steps before `step` ran in another process."""
-        self._send(partial(write_document, self._home / layout.RESUME, step))
+    def write_note(self, name: str, body: object) -> None:
+        """Store a fact about the whole run in a document of its own."""
+        self._send(partial(write_document, self._home / name, body))
 
     def end_step(self, step: int, unobserved: list[Unobserved], *, finished: bool) -> None:
         """Write the step, and wait until it is on disk: a kill must lose no finished step."""

@@ -66,7 +66,7 @@ class Inventory:
                 or "inputs" not in known.attributes
             ):
                 self.add(name, model)
-                if next(iter(model.parameters()), None) is not None:  # type: ignore[attr-defined]
+                if any(True for _ in getattr(model, "parameters", lambda: [model])()):
                     self._note_forgotten(name, model)
                 if arguments is not None:
                     tensors = (

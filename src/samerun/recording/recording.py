@@ -7,11 +7,15 @@ import os
 import sys
 import threading
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from samerun.errors import StateError, UsageError, warn
+from samerun.frameworks import tracing
+from samerun.frameworks.keras import KerasWatcher
+from samerun.frameworks.objects import ancestry
 from samerun.frameworks.sink import Site
 from samerun.frameworks.values import Gap, is_being_compiled, leaves, loaded_type
 from samerun.recording import active
@@ -29,6 +33,7 @@ if TYPE_CHECKING:
     from samerun.comparison.result import Comparison
     from samerun.frameworks.torch.watcher import Watcher
     from samerun.recording.live import LiveCheck
+    from samerun.recording.replay import Replay
 
 M = TypeVar("M")
 
@@ -46,6 +51,7 @@ def record(
     include: Iterable[str] | str | None = None,
     exclude: Iterable[str] | str | None = None,
     eager: bool = False,
+    replay: str | os.PathLike[str] | None = None,
     against: str | os.PathLike[str] | None = None,
     **tolerance: Any,
 ) -> Recording:
@@ -59,6 +65,8 @@ def record(
         include: Record only entries whose name matches one of these globs.
         exclude: Leave out entries whose name matches one of these globs.
         eager: Run compiled code eagerly, so that its inner modules are seen.
+        replay: Overwrite each module's inputs, outputs and gradients with this run's, once they
+            have been recorded, so that a diff judges each module on its own error.
         against: Compare with this run while recording, and raise `Mismatch` at the first
             difference. `exact`, `rtol`, `atol` and `ignore` then mean what they do in `compare`.
     """
@@ -71,26 +79,44 @@ def record(
         live = LiveCheck(Path(against), Path(path), **tolerance)
     elif tolerance:
         raise UsageError(f"record takes no {', '.join(tolerance)}; tolerances go with against")
-    return Recording(Path(path), options, overwrite, eager, live)
+    script = None
+    if replay is not None:
+        from samerun.recording.replay import Replay
+
+        script = Replay(Path(replay), Path(path))
+    return Recording(Path(path), options, overwrite, eager, live, script)
+
+
+def _deliver(name: str, precision: str | None, leaf: object) -> None:
+    """A traced function outlives the recording that traced it, and logs into the one now active."""
+    if active.current is not None:
+        active.current.add("value", _LOGGED, name, leaf, precision)
 
 
 class Recording:
     """A run being recorded. `record` makes one."""
 
     def __init__(
-        self, path: Path, options: Options, overwrite: bool, eager: bool, live: LiveCheck | None
+        self,
+        path: Path,
+        options: Options,
+        overwrite: bool,
+        eager: bool,
+        live: LiveCheck | None,
+        replay: Replay | None,
     ) -> None:
         self.comparison: Comparison | None = None
         """With `against`, how the runs compare, once the recording has ended cleanly."""
         self.command: list[str] = []
         """The script and its arguments, under `samerun record`."""
-        self._live = live
+        self._live, self._replay = live, replay
         self.path = path.absolute()
         self._options, self._overwrite, self._eager = options, overwrite, eager
         self.wants = options.wants
         self._lock = threading.RLock()
         self._background: Background | None = None
         self._watcher: Watcher | None = None
+        self._keras: KerasWatcher | None = None
         self._automatic = self._steps_itself = self._step_due = self._faulted = False
         self._step = self._setup_step = 0
         self._start_step()
@@ -99,9 +125,13 @@ class Recording:
         if active.current is not None:
             raise StateError(f"{active.current.path} is being recorded; only one can be at a time")
         self._step = 0
+        tracing.retrace()
         home = layout.claim(self.path, self._overwrite, rank=0)
         self._background = Background(home, self._options.budget)
         self._inventory = Inventory(self.path)
+        if self._replay is not None:
+            self._replay.step = lambda: self._step
+            self._background.write_note(layout.REPLAY, True)
         active.current = self
         if self._eager and "torch" in sys.modules:
             self._torch_watcher()
@@ -113,9 +143,13 @@ class Recording:
         if self._background is None:
             return
         clean = error is None or (isinstance(error, SystemExit) and error.code in (None, 0))
+        tracing.finish_pending()
         active.current = None
         models = self._watcher.roster.models() if self._watcher else []
         never_called = [model.name for model in models if not model.ever_called]
+        never_called += (
+            [n for n in self._keras.models if n not in self._keras.called] if self._keras else []
+        )
         try:
             for model in models:
                 if not model.ever_called and (root := model.root()) is not None:
@@ -144,9 +178,21 @@ class Recording:
         """
         if self._background is None:
             raise StateError("watch() works only inside the recording's `with` block")
-        if not isinstance(model, loaded_type("torch.nn", "Module")):
-            raise UsageError(f"watch() takes a torch.nn.Module, not a {type(model).__name__}")
-        self._torch_watcher().roster.watch(model, name)
+        if "keras.Layer" in ancestry(type(model)):
+            if self._replay is not None:
+                raise UsageError("a replay overwrites the boundaries of torch models only")
+            self._keras = self._keras or KerasWatcher(self)
+            known = next((n for n, other in self._keras.models.items() if other is model), None)
+            count = len(self._keras.models)
+            if name in self._keras.models and name != known:
+                raise UsageError(f"another watched model is already named {name!r}")
+            self._keras.watch(model, known or name or (f"model_{count}" if count else "model"))
+        elif isinstance(model, loaded_type("torch.nn", "Module")):
+            watched = self._torch_watcher().roster.watch(model, name)
+            if self._replay is not None:
+                self._replay.check_weights(watched.name, watched.weight_shapes())
+        else:
+            raise UsageError(f"watch() takes a torch or Keras model, not a {type(model).__name__}")
         return model
 
     def describe(self, **objects: object) -> None:
@@ -173,13 +219,15 @@ class Recording:
             self._inventory.note_numerics()
             for leaf_name, leaf in leaves(str(name), value):
                 if self.wants(leaf_name):
-                    self.add("value", _LOGGED, leaf_name, leaf, logged_precision(leaf, in_step))
+                    precision = logged_precision(leaf, in_step)
+                    tracing.when_known(leaf, partial(_deliver, leaf_name, precision))
         except Exception as error:
             self.fault(error)
 
     def step(self) -> None:
         """Do what `samerun.step` does."""
         self._steps_itself = True
+        tracing.finish_pending()
         self._end_step(finished=True)
 
     @property
@@ -193,7 +241,7 @@ class Recording:
             self._end_step(finished=True, checked=False)
         with self._lock:
             if self._background is not None and step > self._step:
-                self._background.write_resume(step)
+                self._background.write_note(layout.RESUME, step)
             if step > self._step:
                 self._inventory.restored = (self._inventory.restored or set()) | restored
             self._step = step
@@ -241,11 +289,17 @@ class Recording:
         )
         array = fill(entry, leaf, precision)
         mask(entry)
+        if self._replay is not None and self._replay.in_trial:
+            entry.call = call
+            self._replay.remember(entry, array)
+            return
         with self._lock:
             if self._background is not None:
                 entry.call = self._free_call((kind, site.model, entry.name), call)
                 entry.position = self.reserve() if position is None else position
                 self._used = True
+                if self._replay is not None:
+                    self._replay.annotate(entry, array)
                 suspect = self._live is not None and self._live.differs(self._step, entry, array)
                 keep = "all" if suspect else self._options.keep(self._step)
                 self._background.add(self._step, entry, array, keep)
@@ -306,8 +360,8 @@ class Recording:
     def _end_step(self, *, finished: bool, checked: bool = True) -> None:
         if self._logged_in_graph:
             self.add("value", _LOGGED, _HOLE, Gap("logged under fullgraph=True; use --eager"))
-        if self._watcher is not None:
-            self._watcher.end_step()
+        for watcher in self._watchers():
+            watcher.end_step()
         with self._lock:
             if self._background is not None:
                 # Less and less often, since a program may build something new in every step.
@@ -329,13 +383,20 @@ class Recording:
 
     def _torch_watcher(self) -> Watcher:
         if self._watcher is None:
+            from samerun.frameworks.torch.replaying import ReplayWatcher
             from samerun.frameworks.torch.watcher import Watcher
 
-            self._watcher = Watcher(self, eager=self._eager)
+            if self._replay is None:
+                self._watcher = Watcher(self, eager=self._eager)
+            else:
+                self._watcher = ReplayWatcher(self, self._replay, eager=self._eager)
         self._watcher.roster.automatic = self._automatic
         return self._watcher
 
+    def _watchers(self) -> list[Watcher | KerasWatcher]:
+        return [watcher for watcher in (self._watcher, self._keras) if watcher is not None]
+
     def _stop_watching(self) -> None:
-        if self._watcher is not None:
-            self._watcher.close()
-            self._watcher = None
+        for watcher in self._watchers():
+            watcher.close()
+        self._watcher = self._keras = None

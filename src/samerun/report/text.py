@@ -1,5 +1,6 @@
 """The terminal report: one screen, with the answer on its first line."""
 
+import json
 import math
 import shlex
 from collections import Counter
@@ -93,6 +94,10 @@ def explanation(comparison: Comparison) -> Iterator[str]:
         yield f"Worst at {list(lead.index)}: {values}" if lead.index else f"Value: {values}"
     if where := _where(lead, comparison.region):
         yield where
+    if (hint := comparison.hint) and hint.axes:
+        yield f"It matches once its axes are permuted by {list(hint.axes)}, which --rename can do."
+    elif hint:
+        yield f"It is the reference times a constant factor, {hint.factor:.5g}."
     first = comparison.first
     if culprit and first and lead.status == "close":
         crossing = next(f for f in comparison.findings if f.status == "different")
@@ -107,6 +112,8 @@ def explanation(comparison: Comparison) -> Iterator[str]:
 def _story(culprit: Culprit) -> str:
     found = culprit.finding
     name = entry_name(found)
+    if found.reason == "padding":
+        return f"Only padded positions differ. {name}"
     if culprit.cause == "structure":
         return f"No number differs. {name}"
     if culprit.cause == "input":
@@ -165,6 +172,11 @@ def _without_difference(comparison: Comparison) -> Iterator[str]:
             yield (
                 f"Largest error: step {largest.step}, {entry_name(largest)}, {difference(largest)}."
             )
+        if limits := [found.limit for found in close if found.limit]:
+            yield (
+                f"A fault with a relative error under {short(max(limits))} "
+                "could have passed as rounding."
+            )
     elif not any(comparison.counts.values()):
         yield "Neither run has an entry. Call a torch module or samerun.log(), and check the globs."
 
@@ -172,6 +184,12 @@ def _without_difference(comparison: Comparison) -> Iterator[str]:
 def _others(comparison: Comparison) -> Iterator[str]:
     """Without a culprit each entry stands for itself, so the next few are worth a line."""
     lead = lead_of(comparison)
+    if len(faults := comparison.faults) > 1:
+        yield f"{len(faults):,} modules differ on their own"
+        for fault in faults[: 2 * _SHOWN]:
+            yield f"  {_module(fault)}, {_PHASES[fault.cause]}: {difference(fault.finding)}"
+        if len(faults) > 2 * _SHOWN:
+            yield f"  and {len(faults) - 2 * _SHOWN:,} more; --json lists them all"
     if comparison.culprit is not None:
         return
     wanted = DIFFERENCES if lead else {"unchecked"}
@@ -212,13 +230,34 @@ def notes(comparison: Comparison) -> Iterator[str]:
         and counts["extra"]
         and not counts["identical"] + counts["close"] + counts["different"]
     ):
-        yield "The runs have no entry name in common."
+        yield (
+            "The runs have no entry name in common. --rename FILE maps one's names to the other's."
+        )
+    if rules := list(comparison.suggested_rename.items()):
+        yield "Suggested --rename" + (" (--json has all of it):" if len(rules) > _SHOWN else ":")
+        yield from (
+            f"  {plain(json.dumps(old))}: {plain(json.dumps(new))}" for old, new in rules[:_SHOWN]
+        )
+    if padded := sum(found.reason == "padding" for found in findings):
+        everywhere = padded == counts["different"]
+        where = "" if everywhere else f" in {count(padded, 'entry', 'entries')}"
+        yield f"Only padded positions, where the attention mask is 0, differ{where}."
     if comparison.rtol is not None or comparison.atol is not None:
         yield f"Tolerance: rtol {short(comparison.rtol or 0)}, atol {short(comparison.atol or 0)}."
     if noise := [found for found in findings if found.reason == "noise"]:
         amount = count(len(noise), "entry was", "entries were")
         yield f"{amount} set aside as rounding noise in a gradient, first {entry_name(noise[0])}."
     lead = lead_of(comparison) or next((f for f in findings if f.reason == "near_limit"), None)
+    if comparison.replayed:
+        yield "This is a replay: each module is judged on the reference's inputs."
+    elif comparison.mixed_precision:
+        yield (
+            "Across dtypes rounding builds up, and this diff cannot "
+            "tell it from a bug. A replay can:"
+        )
+        program = comparison.commands.get("candidate", ("SCRIPT",))
+        words = ["-o", f"{comparison.candidate}-replay", "--replay", comparison.reference, *program]
+        yield f"  samerun record {plain(shlex.join(words), 2000)}"
     if comparison.later_steps:
         yield (
             "A file pairs with a run's first step: "

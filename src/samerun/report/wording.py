@@ -68,6 +68,8 @@ def holds(side: Side | None) -> str:
 def difference(found: Finding) -> str:
     """Say in a few words how an entry differs."""
     reference, candidate = found.reference, found.candidate
+    if found.reason == "not_replayed":
+        return "the reference has no tensor to replay here"
     if found.reason == "cut_short":
         return f"the {'candidate' if candidate is None else 'reference'} did not get this far"
     if reference is None or candidate is None:

@@ -72,6 +72,8 @@ class Entry(Struct, omit_defaults=True, kw_only=True, gc=False):
     shape: Shape = ()
     precision: str | None = None
     """The coarsest dtype that fed the value, where that is coarser than its own."""
+    rounding: float | None = None
+    """In a replay, the relative error that rounding alone gives this entry."""
     untyped: bool = False
     """The numbers come from JSON, so `dtype` is only what holds them."""
     digest: Digest | None = None

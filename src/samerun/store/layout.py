@@ -14,6 +14,7 @@ FORMAT_VERSION = 1
 MANIFEST = "samerun.json"
 ENDING = "end.json"
 SETUP = "setup.json"
+REPLAY = "replay.json"
 RESUME = "resume.json"
 RANK_FOLDER = re.compile(r"rank-(\d{1,9})")
 PART_FILE = re.compile(r"(\d{8,18})-step(\d{1,18})-(\d{1,9})\.json")

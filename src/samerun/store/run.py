@@ -42,6 +42,8 @@ class Run(ABC):
     """Why a rank did not finish, for each rank that did not."""
     never_called: tuple[str, ...] = ()
     """Watched models that no step saw."""
+    replayed = False
+    """Whether its module boundaries were overwritten with another run's."""
     start = 0
     """The step at which the run was resumed from a checkpoint."""
     command: tuple[str, ...] = ()
@@ -114,6 +116,7 @@ class RunFolder(Run):
             ending = read_document(home / layout.ENDING, layout.Ending)
             self.never_called += tuple(ending.never_called)
             self.command = tuple(ending.command)
+        self.replayed |= (home / layout.REPLAY).exists()
         if (home / layout.RESUME).exists():
             self.start = max(self.start, read_document(home / layout.RESUME, int))
         if (home / layout.SETUP).exists() or (ending and ending.has_setup):

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -27,14 +27,16 @@ def _derived(*parts: object) -> int:
 
 def _seed_globals(seed: int) -> None:
     random.seed(seed)
-    np.random.seed([seed & 0xFFFFFFFF, seed >> 32])
+    np.random.seed(seed & 0xFFFFFFFF)
     torch.default_generator.manual_seed(seed)
 
 
 @contextmanager
 def _borrowed(generators: Sequence[torch.Generator] = ()) -> Iterator[None]:
     """Put the random states back afterwards, so that loading cannot move the model's dropout."""
-    python, numpy = random.getstate(), np.random.get_state(legacy=False)
+    python, numpy = random.getstate(), cast(Any, np.random.get_state(legacy=False))
+    if "key" in numpy["state"]:  # NumPy takes it back a word at a time, and faster from a list
+        numpy["state"]["key"] = numpy["state"]["key"].tolist()
     states = [(g, g.get_state()) for g in (torch.default_generator, *generators)]
     try:
         yield

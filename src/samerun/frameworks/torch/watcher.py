@@ -27,7 +27,7 @@ from samerun.frameworks.values import Gap, children, is_data, leaves
 
 
 @dataclass
-class _Call:
+class Call:
     """A module call in progress."""
 
     model: Model
@@ -46,7 +46,7 @@ class _Call:
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.calls: list[_Call] = []
+        self.calls: list[Call] = []
         self.precision: str | None = None
         """The coarsest dtype so far in the outermost call."""
 
@@ -60,9 +60,10 @@ class Watcher:
         self.precision: str | None = None
         """The coarsest dtype in any model's calls in this step."""
         self._gradients = Gradients(sink)
+        self._follows_activations = True
         self._thread = _Thread()
         self._lock = threading.RLock()
-        self._graphless: dict[int, deque[tuple[int, _Call]]] = {}
+        self._graphless: dict[int, deque[tuple[int, Call]]] = {}
         self._undo = ExitStack()
         if eager:
             self._undo.enter_context(torch.compiler.set_stance("force_eager"))
@@ -113,7 +114,7 @@ class Watcher:
             return plain(module, *args, **kwargs)
         self._thread.calls.append(call)
         try:
-            result = plain(module, *args, **kwargs)
+            result = self._run(call, plain, module, args, kwargs)
         finally:
             self._thread.calls.pop()
         try:
@@ -121,9 +122,24 @@ class Watcher:
                 self._exit(call, result)
         except Exception as error:
             self._sink.fault(error)
+        return self._returned(call, result)
+
+    def _run(
+        self,
+        call: Call,
+        plain: Callable[..., Any],
+        module: nn.Module,
+        args: Any,
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """Make the call, whose inputs have been recorded. A replay does more here."""
+        return plain(module, *args, **kwargs)
+
+    def _returned(self, call: Call, result: Any) -> Any:
+        """Return what the caller gets for a result that has been recorded."""
         return result
 
-    def _enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> _Call | None:
+    def _enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Call | None:
         outer = self._thread.calls[-1] if self._thread.calls else None
         inner = unwrap(module)
         compiled = self._is_opaque(module)
@@ -163,7 +179,7 @@ class Watcher:
         wrapper = "_orig_mod" in module._modules and unwrap(module) is not module
         return not self._eager and (wrapper or module._compiled_call_impl is not None)
 
-    def _begin(self, module: nn.Module, outer: _Call | None, compiled: bool) -> _Call | None:
+    def _begin(self, module: nn.Module, outer: Call | None, compiled: bool) -> Call | None:
         model = self.roster.find(module, outer.model if outer else None)
         if model is None:
             if outer is not None:
@@ -179,7 +195,7 @@ class Watcher:
             return None
         caller = outer.member.path if outer and outer.model is model else None
         site = Site(model.name, member.path, member.module_type, caller)
-        call = _Call(model, member, site, model.calls[member.path], compiled)
+        call = Call(model, member, site, model.calls[member.path], compiled)
         model.calls[member.path] += 1
         if compiled or hasattr(module.__dict__.get("forward"), "_torchdynamo_orig_callable"):
             model.compiled.add(member.path)
@@ -190,7 +206,7 @@ class Watcher:
             self._graphless.setdefault(id(module), deque()).append((sequence_number(), call))
         return call
 
-    def _recomputed(self, module: nn.Module) -> _Call | None:
+    def _recomputed(self, module: nn.Module) -> Call | None:
         """Find the call that a reentrant checkpoint repeats: the first one after its node."""
         node: Any = torch._C._current_autograd_node()
         earlier = self._graphless.get(id(module), ()) if node and torch.is_grad_enabled() else ()
@@ -198,10 +214,10 @@ class Watcher:
             number, call = item
             if number > node._sequence_nr():
                 self._graphless[id(module)].remove(item)
-                return _Call(call.model, call.member, call.site, call.number, call.compiled, True)
+                return Call(call.model, call.member, call.site, call.number, call.compiled, True)
         return None
 
-    def _exit(self, call: _Call, result: object) -> None:
+    def _exit(self, call: Call, result: object) -> None:
         if not call.recomputed:
             # Weights that the module used without calling their owner, and lazy ones.
             self._record_weights(call, call.member, descend=True)
@@ -220,7 +236,7 @@ class Watcher:
                 self._sink.unobserved(call.model.name, name, "inner_gradient")
 
     def _record(
-        self, call: _Call, kind: str, prefix: str, value: object, unwanted: bool = False
+        self, call: Call, kind: str, prefix: str, value: object, unwanted: bool = False
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """Record a nest's leaves, and yield those that will have a gradient."""
         for name, leaf in leaves(prefix, value):
@@ -235,27 +251,28 @@ class Watcher:
                 self._sink.add(kind, call.site, name, leaf, self._thread.precision, call.number)
             elif self._sink.wants(name):
                 self._sink.unobserved(call.model.name, name, "none" if leaf is None else "not_data")
-            if tensor and _has_gradient(leaf) and (unwanted or self._sink.wants(name)):
+            followed = tensor and self._follows_activations and _has_gradient(leaf)
+            if followed and (unwanted or self._sink.wants(name)):
                 yield name, leaf
 
-    def _feed(self, call: _Call, precision: str | None) -> None:
+    def _feed(self, call: Call, precision: str | None) -> None:
         if precision != self._thread.precision:
             self._thread.precision = fed = coarser(self._thread.precision, precision)
             call.model.precision = coarser(call.model.precision, fed)
             self.precision = coarser(self.precision, fed)
 
-    def _receiver(self, call: _Call, kind: str, name: str) -> Callable[[torch.Tensor], None]:
+    def _receiver(self, call: Call, kind: str, name: str) -> Callable[[torch.Tensor], None]:
         site, number = call.site, call.number
         return lambda gradient: self._sink.add(kind, site, name, gradient, self.precision, number)
 
-    def _record_shared_weights(self, call: _Call) -> None:
+    def _record_shared_weights(self, call: Call) -> None:
         """Record all buffers before a forward changes them, and the weights above this module."""
         for member in call.model.members.values():
             above = not member.path or call.member.path.startswith(f"{member.path}.")
             self._record_weights(call, member, only_buffers=not above)
 
     def _record_weights(
-        self, call: _Call, member: Member, *, descend: bool = False, only_buffers: bool = False
+        self, call: Call, member: Member, *, descend: bool = False, only_buffers: bool = False
     ) -> None:
         model = call.model
         for weight, tensor in member.tensors():
@@ -288,7 +305,7 @@ class Watcher:
             self._sink.add("parameter_gradient", site, name, leaf, self.precision, 0, position)
 
 
-def _surely_used(call: _Call, member: Member, weight: Weight) -> bool:
+def _surely_used(call: Call, member: Member, weight: Weight) -> bool:
     """Whether the weight's dtype counts for the call without an autograd graph to show it."""
     innermost = member is call.member and not member.children
     if weight.buffer:

@@ -1,16 +1,26 @@
 """What the readers of other tools' files share."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from samerun.errors import FormatError
+
+_LARGE_BYTES = 2**20
 
 
 def read_foreign_json(path: Path) -> Any:
     """Read JSON as Python writes it, NaN included, in any of JSON's encodings."""
+    content = path.read_bytes()
+    if len(content) > _LARGE_BYTES:
+        # Five times faster on numbers, but it reads only strict JSON.
+        with suppress(msgspec.DecodeError, RecursionError, UnicodeError):
+            return msgspec.json.decode(content)
     try:
-        return json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        return json.loads(content, object_pairs_hook=_without_repeats)
     except RecursionError:
         raise FormatError(f"{path} is nested too deeply") from None
     except ValueError as error:

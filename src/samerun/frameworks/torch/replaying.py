@@ -1,0 +1,217 @@
+"""Overwriting each module boundary with the reference's tensor, once it has been measured.
+
+In a coarse dtype each outermost call also runs once beforehand as a trial, with the reference's
+tensors rounded another way. How far a site moves between the two shows its own rounding.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from samerun.frameworks.precision import coarser, mantissa_bits
+from samerun.frameworks.randomness import GlobalRandomness
+from samerun.frameworks.sink import Sink
+from samerun.frameworks.torch.model import argument_names, join
+from samerun.frameworks.torch.state import from_numpy
+from samerun.frameworks.torch.tensors import dtype_name
+from samerun.frameworks.torch.watcher import Call, Watcher
+from samerun.frameworks.values import is_data, leaves, map_leaves
+
+
+class Script(Protocol):
+    """The reference that a replay follows."""
+
+    def tensor(self, kind: str, model: str, name: str, call: int) -> Any:
+        """Return the reference's array for this entry of the current step, if it has one."""
+
+    def trial(self) -> AbstractContextManager[None]:
+        """Within this, entries are only remembered, to be compared with the real ones."""
+
+
+class _Overwrite(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, own: torch.Tensor, forward: Any, backward: Any) -> Any:
+        context.backward = backward
+        context.set_materialize_grads(False)
+        return forward(own)
+
+    @staticmethod
+    def backward(context: Any, gradient: Any) -> Any:
+        return None if gradient is None else context.backward(gradient), None, None
+
+
+class ReplayWatcher(Watcher):
+    """A watcher that also overwrites inputs, outputs and their gradients. Never weights."""
+
+    def __init__(self, sink: Sink, script: Script, *, eager: bool) -> None:
+        super().__init__(sink, eager=eager)
+        self._script = script
+        self._dither = 0.0
+        self._noise = torch.Generator()
+        self._follows_activations = False
+
+    def _run(
+        self,
+        call: Call,
+        plain: Callable[..., Any],
+        module: nn.Module,
+        args: Any,
+        kwargs: dict[str, Any],
+    ) -> Any:
+        if len(self._thread.calls) == 1 and not call.recomputed:
+            self._try_out(call, plain, module, args, kwargs)
+        return self._on_replayed_inputs(call, plain, module, args, kwargs)
+
+    def _on_replayed_inputs(
+        self,
+        call: Call,
+        plain: Callable[..., Any],
+        module: nn.Module,
+        args: Any,
+        kwargs: dict[str, Any],
+    ) -> Any:
+        def replayed(name: str, value: Any) -> Any:
+            return self._replayed(call, "input", join(call.member.path, f"input.{name}"), value)
+
+        names = argument_names(call.member.module() or module, len(args))
+        return plain(
+            module, *map(replayed, names, args), **{k: replayed(k, v) for k, v in kwargs.items()}
+        )
+
+    def _returned(self, call: Call, result: Any) -> Any:
+        prefix = join(call.member.path, "output")
+        names = [
+            name for name, leaf in leaves(prefix, result) if getattr(leaf, "requires_grad", False)
+        ]
+        # Logits that feed the same module's loss get no gradient from outside it.
+        for name in names if len(names) > 1 else ():
+            self._sink.unobserved(call.model.name, name, "inner_gradient")
+        return self._replayed(call, "output", prefix, result)
+
+    def _replayed(self, call: Call, kind: str, prefix: str, value: Any) -> Any:
+        """Return a nest with the reference's tensors, in containers of the same types."""
+        replacements: dict[int, deque[torch.Tensor]] = {}
+        for name, leaf in leaves(prefix, value):
+            if type(leaf) in (torch.Tensor, nn.Parameter) and leaf.layout == torch.strided:
+                replacements.setdefault(id(leaf), deque()).append(
+                    self._overwritten(call, kind, name, leaf)
+                )
+        if not replacements:
+            return value
+        return map_leaves(
+            lambda leaf: replacements[id(leaf)].popleft() if replacements.get(id(leaf)) else leaf,
+            value,
+        )
+
+    def _overwritten(self, call: Call, kind: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        backward_kind = "gradient" if kind == "output" else "input_gradient"
+        receive = self._receiver(call, backward_kind, name)
+
+        def backward(gradient: torch.Tensor) -> torch.Tensor:
+            if self._gradients.closed:
+                return gradient
+            receive(gradient)
+            return self._reference(call, backward_kind, name, gradient)
+
+        replaced: torch.Tensor = _Overwrite.apply(
+            tensor, lambda own: self._reference(call, kind, name, own), backward
+        )
+        return replaced
+
+    def _reference(self, call: Call, kind: str, name: str, own: torch.Tensor) -> torch.Tensor:
+        """Return the reference's tensor in the dtype and layout of `own` or, failing that, a
+        copy."""
+        array = self._script.tensor(kind, call.model.name, name, call.number)
+        source = None if array is None else from_numpy(array, "cpu")
+        if (
+            source is None
+            or source.shape != own.shape
+            or source.is_floating_point() != own.is_floating_point()
+        ):
+            return own.clone()
+        if source.is_floating_point() and (self._dither or source.dtype != own.dtype):
+            source = source if source.dtype == torch.float64 else source.float()
+            finite = source.isfinite()
+            if self._dither:
+                source = source * torch.empty_like(source).uniform_(
+                    1 - self._dither, 1 + self._dither, generator=self._noise
+                )
+            largest = min(torch.finfo(own.dtype).max, torch.finfo(source.dtype).max)
+            source = torch.where(
+                finite, source.clamp(-largest, largest), source
+            )  # masks stay finite
+        return torch.empty_like(own).copy_(source)
+
+    def _try_out(
+        self,
+        call: Call,
+        plain: Callable[..., Any],
+        module: nn.Module,
+        args: Any,
+        kwargs: dict[str, Any],
+    ) -> None:
+        devices = [d for d in ("cuda", "cpu") if torch.is_autocast_enabled(d)]
+        precision = dtype_name(torch.get_autocast_dtype(devices[0])) if devices else None
+        for parameter in module.parameters():
+            precision = coarser(precision, dtype_name(parameter.dtype))
+        bits = mantissa_bits(precision) or 52
+        # A cache object would be filled twice.
+        if bits >= 23 or not all(is_data(leaf) for _, leaf in leaves("", [args, kwargs])):
+            return
+        randomness, fed = GlobalRandomness(), self._thread.precision
+        states = randomness.state_dict()
+        buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
+        progress = [(m, copy.copy(m.calls), set(m.recorded)) for m in self.roster.models()]
+        self._dither = 0.5 ** (bits + 1)
+        try:
+            with self._script.trial():
+                self._trial(call, plain, module, *map_leaves(_detached, (args, kwargs)))
+        finally:
+            self._dither, self._thread.precision = 0.0, fed
+            randomness.load_state_dict(states)
+            for buffer, before in buffers:
+                buffer.data.copy_(before)
+            for model, calls, recorded in progress:
+                model.calls, model.recorded = calls, recorded
+
+    def _trial(
+        self,
+        call: Call,
+        plain: Callable[..., Any],
+        module: nn.Module,
+        args: Any,
+        kwargs: dict[str, Any],
+    ) -> None:
+        result = self._on_replayed_inputs(call, plain, module, args, kwargs)
+        self._exit(call, result)
+        ends = [
+            t
+            for _, t in leaves("", self._returned(call, result))
+            if getattr(t, "requires_grad", False)
+        ]
+        weights = {
+            w.key: t for m in call.model.members.values() for w, t in m.tensors() if t.requires_grad
+        }
+        inputs = [t for _, t in leaves("", [args, kwargs]) if getattr(t, "requires_grad", False)]
+        if ends and (weights or inputs):
+            # Reentrant checkpoints refuse this, and their gradients keep the default limits.
+            with suppress(RuntimeError):
+                seeds = [torch.zeros_like(end) for end in ends]
+                found = torch.autograd.grad(
+                    ends, [*weights.values(), *inputs], seeds, allow_unused=True
+                )
+                for key, gradient in zip(weights, found, strict=False):
+                    self._sink.add("parameter_gradient", call.site, key, gradient)
+
+
+def _detached(leaf: Any) -> Any:
+    return (
+        leaf.detach().requires_grad_(leaf.requires_grad) if isinstance(leaf, torch.Tensor) else leaf
+    )
