@@ -16,7 +16,7 @@ lint: .venv/dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmarks: .venv/dev-installed
+benchmarks: .venv/benchmarks-installed
 	for script in $(filter-out %/harness.py,$(wildcard benchmarks/*.py)); do \
 		$(BIN)/python $$script || exit; done
 

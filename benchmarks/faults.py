@@ -3,7 +3,8 @@
 A replay judges each module alone, so one run carries one fault of every kind, each in a module of
 its own. A fault's size is the relative L2 error that it gives its module. Name models on the
 command line to run only those. With `--training`, it compares three clean AdamW steps in float32
-instead, with eager attention against sdpa and against compiled code.
+instead, with eager attention against sdpa and against compiled code. With `--torchlens`, it asks
+TorchLens instead, which patches torch and so needs a process of its own.
 """
 
 import sys
@@ -103,7 +104,32 @@ def training(folder, title, name, data):
         )
         print(f"| {title} | three steps, {label} | {result.verdict} |", flush=True)
         if result.exit_status:
-            print(result, file=sys.stderr)
+            worst = max(f.rel_l2 or 0 for f in result.findings if f.status != "close")
+            print(
+                f"{result}\n  {result.counts}, at most {worst:.1e}\n  {result.first}",
+                file=sys.stderr,
+            )
+
+
+def torchlens_row(title, name, data):
+    """Say whether TorchLens's first divergence tells a clean run from one with a 3% fault."""
+    import torchlens
+    from torchlens.debug import first_divergence
+
+    def trace(dtype, faulty):
+        model = load(name, dtype, "eager")
+        if faulty:  # in a weight, so that the graph stays the same
+            [p for p in model.parameters() if p.ndim > 1][4].data *= 1.03
+        with torch.no_grad():
+            return torchlens.trace(model, data.to(dtype) if data.is_floating_point() else data)
+
+    reference = trace(torch.float32, False)
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        clean, faulty = (
+            first_divergence(reference, trace(dtype, faulty)) for faulty in (False, True)
+        )
+        told = "finds the fault" if faulty and faulty != clean else "cannot tell"
+        print(f"| {title} | {dtype} | {'false alarm' if clean else 'quiet'} | {told} |", flush=True)
 
 
 def flagged_by_assert_close(reference, candidate):
@@ -135,11 +161,14 @@ print(
 )
 with scratch() as folder:
     for title, (name, make) in MODELS.items():
-        chosen = [word for word in sys.argv[1:] if word != "--training"]
+        chosen = [word for word in sys.argv[1:] if not word.startswith("--")]
         if chosen and not any(word in title for word in chosen):
             continue
         torch.manual_seed(0)
         data = make()
+        if "--torchlens" in sys.argv:
+            torchlens_row(title, name, data)
+            continue
         if "--training" in sys.argv:
             training(folder, title, name, data)
             continue

@@ -401,3 +401,17 @@ def test_models_are_named(folder):
         "teacher",
         "model_1",
     }
+
+
+def test_compiled_zeros_for_an_unused_head_are_no_difference(watched):
+    class TwoHeads(Direct):
+        def forward(self, x):
+            return self.child(x), self.spare(x)
+
+    def program(model):
+        model(batch())[0].sum().backward()
+
+    torch.compiler.reset()
+    compiled = watched(torch.compile(TwoHeads(), backend="aot_eager"), program)
+
+    assert samerun.compare(watched(TwoHeads(), program), compiled).verdict == "identical"

@@ -100,3 +100,23 @@ def test_the_command(cli, script):
     cli(*plain.split("  samerun ")[1].splitlines()[0].split())
 
     assert "forward pass, in 1 (LayerNorm)" in cli("diff", "a", "b-replay").stdout
+
+
+def test_a_shortcut_that_returns_its_input_is_not_counted_twice(watched):
+    class Residual(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.first, self.branch = nn.Linear(4, 4), nn.Linear(4, 4)
+            self.shortcut = nn.Sequential(nn.Identity())
+
+        def forward(self, x):
+            x = self.first(x)
+            return self.branch(x) + self.shortcut(x)
+
+    reference = watched(Residual(), train)
+
+    assert (
+        samerun.compare(reference, watched(Residual(), train, replay=reference)).verdict
+        == "identical"
+    )

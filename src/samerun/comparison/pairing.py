@@ -98,7 +98,7 @@ class Blindness:
         It must lie inside an observed call, whose own outputs are compared in any case.
         """
         reason = self._reasons.get((entry.model or "", entry.name))
-        if reason == "inner_gradient" and entry.kind == "gradient":
+        if reason == "inner_gradient" and entry.kind in ("gradient", "input_gradient"):
             return True
         return entry.caller is not None and (reason in ("none", "not_data") or self.skipped(entry))
 
@@ -127,3 +127,10 @@ def observed(pairs: list[Pair], reference: Step, candidate: Step) -> Iterator[Pa
             theirs if pair.candidate is None else ours
         ).excuses(entry):
             yield pair
+
+
+def _is_zero_gradient(entry: Entry) -> bool:
+    digest = entry.digest
+    return entry.kind == "parameter_gradient" and bool(
+        digest and not digest.peak and not digest.nonfinite
+    )

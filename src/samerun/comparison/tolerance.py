@@ -112,5 +112,10 @@ def replay_limit(reference: Entry, candidate: Entry) -> float | None:
     measured = reference.rounding if candidate.rounding is None else candidate.rounding
     if measured is None:
         return None
-    once = unit_roundoff(precision_of(reference, candidate))
+    precision = precision_of(reference, candidate)
+    if reference.kind == "parameter_gradient":
+        # A sum over the whole batch, which some kernels keep in the coarse dtype. That error is
+        # the same in the trial, so the trial does not show it.
+        return max(_OVER_MEASURED * measured, default_limit(precision, reference.kind))
+    once = unit_roundoff(precision)
     return max(_OVER_MEASURED * measured, _ROUNDINGS[reference.kind in GRADIENT_KINDS] * once)

@@ -10,6 +10,7 @@ import copy
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -33,6 +34,23 @@ class Script(Protocol):
 
     def trial(self) -> AbstractContextManager[None]:
         """Within this, entries are only remembered, to be compared with the real ones."""
+
+
+_MARKS = "samerun_inputs"
+
+
+@dataclass
+class _Mark:
+    """Says that a tensor is, unchanged, this input of this call."""
+
+    call: Call
+    name: str
+    passed_through: bool = False
+
+
+def _marks(tensor: torch.Tensor) -> list[_Mark]:
+    """Marks lie on a tensor's node, so an operation in place removes them."""
+    return [] if tensor.grad_fn is None else list(tensor.grad_fn.metadata.get(_MARKS, ()))
 
 
 class _Overwrite(torch.autograd.Function):
@@ -113,9 +131,17 @@ class ReplayWatcher(Watcher):
     def _overwritten(self, call: Call, kind: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
         backward_kind = "gradient" if kind == "output" else "input_gradient"
         receive = self._receiver(call, backward_kind, name)
+        marks = _marks(tensor)
+        mark = _Mark(call, name)
+        # For a module that returns its input, the reference holds that tensor's whole gradient,
+        # with the shares of its other users. Passing that back would count them twice.
+        for own in (m for m in marks if kind == "output" and m.call is call):
+            own.passed_through = mark.passed_through = True
+            for entry in (own.name, name):
+                self._sink.unobserved(call.model.name, entry, "inner_gradient")
 
         def backward(gradient: torch.Tensor) -> torch.Tensor:
-            if self._gradients.closed:
+            if self._gradients.closed or mark.passed_through:
                 return gradient
             receive(gradient)
             return self._reference(call, backward_kind, name, gradient)
@@ -123,6 +149,8 @@ class ReplayWatcher(Watcher):
         replaced: torch.Tensor = _Overwrite.apply(
             tensor, lambda own: self._reference(call, kind, name, own), backward
         )
+        if replaced.grad_fn is not None:
+            replaced.grad_fn.metadata[_MARKS] = [*marks, mark] if kind == "input" else marks
         return replaced
 
     def _reference(self, call: Call, kind: str, name: str, own: torch.Tensor) -> torch.Tensor:
