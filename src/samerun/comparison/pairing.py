@@ -123,10 +123,14 @@ def observed(pairs: list[Pair], reference: Step, candidate: Step) -> Iterator[Pa
             unmoved = entry.model in with_outputs and entry.model not in moved
             if not (idle and unmoved and (entry.model, entry.name) not in in_use):
                 yield pair
-        elif (pair.reference and pair.candidate) or not (
-            theirs if pair.candidate is None else ours
-        ).excuses(entry):
+        elif pair.reference and pair.candidate:
             yield pair
+        else:
+            having, lacking = (ours, theirs) if pair.reference else (theirs, ours)
+            # Compiled code gives zeros to an unused weight, where eager code gives it no gradient.
+            unused = having.reason(entry) == "compiled" and _is_zero_gradient(entry)
+            if not (unused or lacking.excuses(entry)):
+                yield pair
 
 
 def _is_zero_gradient(entry: Entry) -> bool:

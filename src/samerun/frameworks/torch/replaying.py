@@ -50,7 +50,8 @@ class _Mark:
 
 def _marks(tensor: torch.Tensor) -> list[_Mark]:
     """Marks lie on a tensor's node, so an operation in place removes them."""
-    return [] if tensor.grad_fn is None else list(tensor.grad_fn.metadata.get(_MARKS, ()))
+    node: Any = tensor.grad_fn
+    return [] if node is None else list(node.metadata.get(_MARKS, ()))
 
 
 class _Overwrite(torch.autograd.Function):
@@ -149,8 +150,9 @@ class ReplayWatcher(Watcher):
         replaced: torch.Tensor = _Overwrite.apply(
             tensor, lambda own: self._reference(call, kind, name, own), backward
         )
-        if replaced.grad_fn is not None:
-            replaced.grad_fn.metadata[_MARKS] = [*marks, mark] if kind == "input" else marks
+        node: Any = replaced.grad_fn
+        if node is not None:
+            node.metadata[_MARKS] = [*marks, mark] if kind == "input" else marks
         return replaced
 
     def _reference(self, call: Call, kind: str, name: str, own: torch.Tensor) -> torch.Tensor:
