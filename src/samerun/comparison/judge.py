@@ -13,7 +13,13 @@ from samerun.comparison.estimate import estimate
 from samerun.comparison.masks import MASK_BELOW, same_mask
 from samerun.comparison.measure import Measure, exact_floats, ratio
 from samerun.comparison.result import Finding, Reason, Side, Status, Value
-from samerun.comparison.tolerance import Rule, default_limit, precision_of, replay_limit
+from samerun.comparison.tolerance import (
+    Rule,
+    default_limit,
+    precision_of,
+    replay_limit,
+    worst_element_limit,
+)
 from samerun.errors import FormatError
 from samerun.store.dtypes import Array, as_bytes, family, widen
 from samerun.store.entry import Entry
@@ -63,12 +69,13 @@ def judge(
     kind = family(reference.dtype)
     if kind != family(candidate.dtype) or (kind == "opaque" and reference.dtype != candidate.dtype):
         return finding(reference, candidate, "different", "dtype")
-    limit = None
+    limit = worst = None
     if rule.default and kind in ("float", "complex"):
-        limit = default_limit(precision_of(reference, candidate), reference.kind)
-    # A site's own limit is on the whole tensor. Single elements stray further.
-    site = replay_limit(reference, candidate) if limit is not None else None
-    limit, worst = (limit, limit) if site is None else (site, max(limit or 0.0, 4 * site))
+        precision = precision_of(reference, candidate)
+        limit = default_limit(precision, reference.kind)
+        worst = worst_element_limit(precision, reference.kind)
+        if (site := replay_limit(reference, candidate)) is not None:
+            limit, worst = site, max(worst, 4 * site)  # single elements stray further
     if not (reference.full and candidate.full):
         reference, candidate = with_digest(reference), with_digest(candidate)
         if is_identical(reference, candidate):

@@ -94,11 +94,19 @@ def _coarsest(*dtypes: str | None) -> str | None:
 
 @cache
 def default_limit(precision: str | None, kind: str) -> float:
-    """Return the relative error allowed, both over the whole tensor and at its worst element."""
+    """Return the relative error allowed over the whole tensor."""
     bits = mantissa_bits(precision)
     if bits is None:
         return 0.0
+    if (bits, kind) == (23, "parameter_gradient"):  # a long sum, which a compiler may reorder
+        return 9e-5
     return _LIMITS[max(known for known in _LIMITS if known <= bits)][kind in GRADIENT_KINDS]
+
+
+def worst_element_limit(precision: str | None, kind: str) -> float:
+    """Return what the worst element is allowed, relative to the largest."""
+    long_sum = (mantissa_bits(precision), kind) == (23, "parameter_gradient")
+    return default_limit(precision, kind) * (3 if long_sum else 1)
 
 
 @cache
