@@ -154,11 +154,12 @@ def flagged_by_assert_close(reference, candidate):
     return f"{rejected} of {len(outputs[1])}"
 
 
-print(
-    "| Model | dtype | Clean: false alarms | Clean: `assert_close` rejects | "
-    + " | ".join(f"Found at {s:.2%}" for s in SIZES)
-    + " |"
-)
+if not any(word.startswith("--") for word in sys.argv):
+    print(
+        "| Model | dtype | Clean: false alarms | Clean: `assert_close` rejects | "
+        + " | ".join(f"Found at {s:.2%}" for s in SIZES)
+        + " |"
+    )
 with scratch() as folder:
     for title, (name, make) in MODELS.items():
         chosen = [word for word in sys.argv[1:] if not word.startswith("--")]
