@@ -1,8 +1,7 @@
-"""A recording: numbering entries and steps."""
+"""A recording, from its start to its end."""
 
 from __future__ import annotations
 
-import itertools
 import os
 import sys
 import threading
@@ -22,6 +21,7 @@ from samerun.recording import active
 from samerun.recording.background import Background
 from samerun.recording.inventory import Inventory
 from samerun.recording.leaves import logged_precision, mask
+from samerun.recording.numbering import Numbering
 from samerun.recording.options import DEFAULT_BUDGET, Level, Options, parse_size, parse_steps
 from samerun.store import layout
 from samerun.store.capture import fill, storable
@@ -295,7 +295,7 @@ class Recording:
             return
         with self._lock:
             if self._background is not None:
-                entry.call = self._free_call((kind, site.model, entry.name), call)
+                entry.call = self._numbers.free_call((kind, site.model, entry.name), call)
                 entry.position = self.reserve() if position is None else position
                 self._used = True
                 if self._replay is not None:
@@ -309,7 +309,7 @@ class Recording:
                     self._live.confirm(self._step)
 
     def reserve(self) -> int:
-        return next(self._positions)
+        return self._numbers.next_position()
 
     def unobserved(self, model: str, name: str, reason: Any) -> None:
         self._unobserved[Unobserved(model, storable(name), reason)] = None
@@ -338,22 +338,8 @@ class Recording:
             )
         self.add("value", _LOGGED, _HOLE, Gap(reason))
 
-    def _free_call(self, key: tuple[str, str | None, str], call: int) -> int:
-        """Return `call` or, if that is taken, the number after the highest so far."""
-        following, skipped = self._calls.get(key, (0, None))
-        if call < following and not (skipped and call in skipped):
-            call = following
-        if call > following:  # gradients arrive last call first
-            skipped = skipped or set()
-            skipped.update(range(following, call))
-        elif skipped:
-            skipped.discard(call)
-        self._calls[key] = (max(following, call + 1), skipped)
-        return call
-
     def _start_step(self) -> None:
-        self._positions = itertools.count()
-        self._calls: dict[tuple[str, str | None, str], tuple[int, set[int] | None]] = {}
+        self._numbers = Numbering()
         self._unobserved: dict[Unobserved, None] = {}
         self._used = self._step_due = self._logged_in_graph = False
 

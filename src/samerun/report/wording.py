@@ -2,7 +2,7 @@
 
 import math
 
-from samerun.comparison.result import Finding, Side, Value
+from samerun.comparison.result import Comparison, Finding, Side, Value
 
 KINDS = {
     "gradient": "gradient of ",
@@ -50,6 +50,11 @@ def size(amount: float) -> str:
             return f"{amount:.0f} B" if unit == "B" else f"{amount:.1f} {unit}"
         amount /= 1024
     return f"{amount:.1f} TB"
+
+
+def lead_of(comparison: Comparison) -> Finding | None:
+    """Return the finding that a report leads with."""
+    return comparison.culprit.finding if comparison.culprit else comparison.first
 
 
 def entry_name(found: Finding) -> str:
