@@ -339,3 +339,10 @@ def test_a_set_aside_weight_does_not_hide_a_fault(watched, start):
     candidate = with_a_noisy_element(watched, 1.3e-10, 1e-4, start)
 
     assert blamed(reference, candidate) == (start, "blocks.1.right.1", "forward")
+
+
+def test_a_shorter_run_is_not_blamed_on_the_model(watched):
+    result = samerun.compare(watched(Net(), train), watched(Net(), lambda model: train(model, 2)))
+
+    assert (result.verdict, result.first.step, result.culprit) == ("different", 2, None)
+    assert "as is all of this step" in str(result)

@@ -96,7 +96,7 @@ class Blame:
         if found.reason == "noise" and entry.kind == "parameter":
             # What follows such a weight may rise to the limit without any fault.
             self._noisy, self._level = True, max(self._level, found.limit or 0.0)
-        if entry.model is None or found.reason in ("noise", "gap", "cut_short"):
+        if entry.model is None or found.reason in ("noise", "gap", "cut_short", "no_step"):
             return
         if found.reason == "padding":  # it must not hide a fault at the real positions
             self._padded = self._padded or suspect()

@@ -20,7 +20,7 @@ from samerun.comparison.padding import mark_padding
 from samerun.comparison.pairing import Pair, observed, pair_step
 from samerun.comparison.region import locate
 from samerun.comparison.renaming import RenamedRun, Renames, suggest_renames
-from samerun.comparison.result import DIFFERENCES, Comparison, Finding, Unseen, Verdict
+from samerun.comparison.result import DIFFERENCES, Comparison, Finding, Reason, Unseen, Verdict
 from samerun.comparison.tolerance import Rule
 from samerun.frameworks.precision import coarser
 from samerun.setup.changes import Focus, changes, is_progress
@@ -182,8 +182,9 @@ class Comparer:
         for pair in pairs:
             r, c = pair.reference, pair.candidate
             if r is None or c is None:
-                if (reference if r is None else candidate).finished:
-                    pair.finding = finding(r, c, "extra" if r is None else "missing", "absent")
+                if (lacking := reference if r is None else candidate).finished:
+                    reason: Reason = "absent" if lacking.entries else "no_step"
+                    pair.finding = finding(r, c, "extra" if r is None else "missing", reason)
                 else:
                     pair.finding = finding(r, c, "unchecked", "cut_short")
             elif is_identical(r, c):

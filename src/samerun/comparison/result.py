@@ -26,6 +26,7 @@ Reason = Literal[
     "gap",
     "near_limit",
     "absent",
+    "no_step",
     "cut_short",
 ]
 Value = bool | int | float | str | None

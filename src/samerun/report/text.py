@@ -188,7 +188,7 @@ def _others(comparison: Comparison) -> Iterator[str]:
         return
     wanted = DIFFERENCES if lead else {"unchecked"}
     rest = [f for f in comparison.findings if f.status in wanted and f is not lead]
-    rest = [found for found in rest if found.reason != "cut_short"]
+    rest = [found for found in rest if found.reason not in ("cut_short", "no_step")]
     if rest:
         yield "Also" if lead else "Unchecked"
     for found in rest[:_SHOWN]:

@@ -78,7 +78,8 @@ def difference(found: Finding) -> str:
     if found.reason == "cut_short":
         return f"the {'candidate' if candidate is None else 'reference'} did not get this far"
     if reference is None or candidate is None:
-        return f"only in the {'reference' if candidate is None else 'candidate'}"
+        whole = ", as is all of this step" if found.reason == "no_step" else ""
+        return f"only in the {'reference' if candidate is None else 'candidate'}{whole}"
     if found.reason == "gap":
         gap = reference if reference.dtype is None and reference.value else candidate
         return f"not captured ({plain(str(gap.value), 120)})"

@@ -153,9 +153,11 @@ class _Walk:
         if one.kind == other.kind == "function":
             yield from self._functions_differ(one, other, path, owner, kind)
             return
-        renamed = one.name != other.name
+        ported = one.type.startswith("keras.") != other.type.startswith("keras.")
+        renamed = ported or one.name != other.name
         if renamed:
-            yield _Found(Change(path, one.name, other.name), owner, kind)
+            names = (one.type, other.type) if ported else (one.name, other.name)
+            yield _Found(Change(path, *names), owner, kind)
         for ours, theirs in ((one.arguments, other.arguments), (one.attributes, other.attributes)):
             if renamed:  # another class has other code and settings, which say nothing new
                 shared = (ours.keys() & theirs.keys()) - {"forward"}
