@@ -1,14 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test lint benchmarks browser
 
 demo: .venv/demo-installed
 	@$(BIN)/samerun record -o runs/old --overwrite examples/train_digits.py
 	@$(BIN)/samerun record -o runs/new --overwrite examples/train_digits.py --refactored
 	@$(BIN)/samerun diff runs/old runs/new; test $$? -eq 1
 
-test: .venv/dev-installed
+test: .venv/dev-installed browser
 	$(BIN)/pytest -q -n 2
 
 lint: .venv/dev-installed
@@ -19,6 +20,11 @@ lint: .venv/dev-installed
 benchmarks: .venv/benchmarks-installed
 	for script in $(filter-out %/harness.py,$(wildcard benchmarks/*.py)); do \
 		$(BIN)/python $$script || exit; done
+
+# The report tests drive Chromium. Where apt cannot install it they skip, except in CI.
+browser:
+	-@which chromium chromium-browser google-chrome | grep -q . || \
+		{ $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qqy --no-install-recommends chromium; }
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from samerun.dumper.dumper import TensorDumper
     from samerun.recording.recording import Recording, record
     from samerun.report.html import render_html
+    from samerun.report.markdown import render_markdown
+    from samerun.report.saving import save_report
     from samerun.report.text import render_text
     from samerun.setup.changes import Change
     from samerun.setup.describe import describe
@@ -80,6 +82,8 @@ _HOMES = {
     "Checkpoint": "state.checkpoint",
     "is_restorable": "state.encoding",
     "resumable": "state.resumable",
+    "save_report": "report.saving",
+    "render_markdown": "report.markdown",
 }
 
 __all__ = [
@@ -119,8 +123,10 @@ __all__ = [
     "python_component",
     "record",
     "render_html",
+    "render_markdown",
     "render_text",
     "resumable",
+    "save_report",
     "split",
     "step",
     "trace_model",

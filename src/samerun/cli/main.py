@@ -12,6 +12,7 @@ from samerun.cli.component import component
 from samerun.cli.diff import diff
 from samerun.cli.isolate import isolate
 from samerun.cli.record import record
+from samerun.cli.report import report
 from samerun.cli.show import show
 from samerun.errors import SamerunError
 
@@ -26,7 +27,7 @@ def samerun(context: click.Context) -> int:
     return 2
 
 
-for _command in (record, diff, check, show, isolate, component, across):
+for _command in (record, diff, report, check, show, isolate, component, across):
     samerun.add_command(_command)
 
 

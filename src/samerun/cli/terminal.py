@@ -1,7 +1,9 @@
 """Writing to the terminal, with colour only where there is one."""
 
 import sys
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import click
 
@@ -23,3 +25,11 @@ def echo(lines: Iterable[str]) -> None:
         if number == 0 and verdict:
             line = click.style(verdict, fg=_COLOURS[verdict], bold=True) + line[len(verdict) :]
         click.echo(line.encode(encoding, "backslashreplace").decode(encoding))
+
+
+@contextmanager
+def warnings_as_lines() -> Iterator[None]:
+    """Show each warning as one line, without the place in samerun that raised it."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: click.echo(f"samerun: {message}", err=True)
+        yield

@@ -11,15 +11,15 @@ from typing import Any
 from msgspec import structs
 
 from samerun.comparison import kernel
-from samerun.comparison.aligning import align_runs
 from samerun.comparison.blame import Blame
 from samerun.comparison.hints import find_hint
 from samerun.comparison.judge import finding, is_identical, judge
+from samerun.comparison.lineup import Lineup, Match
 from samerun.comparison.noise import Noise
 from samerun.comparison.padding import mark_padding
 from samerun.comparison.pairing import Pair, observed, pair_step
 from samerun.comparison.region import locate
-from samerun.comparison.renaming import RenamedRun, Renames, suggest_renames
+from samerun.comparison.renaming import RenamedRun, Renames, read_renames, suggest_renames
 from samerun.comparison.result import DIFFERENCES, Comparison, Finding, Reason, Unseen, Verdict
 from samerun.comparison.tolerance import Rule
 from samerun.frameworks.precision import coarser
@@ -59,46 +59,35 @@ def compare(
         progress: Called from time to time with the share of the work that is done.
     """
     rule, ignored = Rule(exact, rtol, atol), Globs(ignore)
-    one, other = open_run(reference), open_run(candidate)
-    return compare_runs(
-        one, other if rename is None else RenamedRun(other, rename), rule, ignored, progress
-    )
+    return compare_lineup(line_up(reference, candidate, rename), rule, ignored, progress)
 
 
-def compare_runs(
-    reference: Run,
-    candidate: Run,
+def line_up(reference: RunLike, candidate: RunLike, rename: Renames | None = None) -> Lineup:
+    """Open two runs, the candidate under the reference's names."""
+    one, other, renames = open_run(reference), open_run(candidate), read_renames(rename)
+    lineup = Lineup(one, RenamedRun(other, renames) if renames else other)
+    lineup.rename = renames
+    return lineup
+
+
+def compare_lineup(
+    lineup: Lineup,
     rule: Rule,
     ignored: Globs,
     progress: Progress | None = None,
     steps: Container[int] | None = None,
 ) -> Comparison:
     """Do what `compare` does, for all steps or only for `steps`."""
-    runs = align_runs(reference, candidate)
-    ranks: dict[int, list[int]] = defaultdict(list)
-    for step, rank in sorted({(s, r) for run in runs for r, ss in run.steps.items() for s in ss}):
-        if (steps is None or step in steps) and step >= max(run.start for run in runs):
-            ranks[step].append(rank)
-    with Comparer(rule, ignored, any(run.replayed for run in runs)) as comparer:
-        for done, step in enumerate(ranks):
+    chosen = [step for step in lineup.steps if steps is None or step in steps]
+    with Comparer(rule, ignored, any(run.replayed for run in lineup.runs)) as comparer:
+        for done, step in enumerate(chosen):
 
             def advance(share: float, done: int = done) -> None:
                 if progress is not None:
-                    progress((done + share) / len(ranks))
+                    progress((done + share) / len(chosen))
 
-            comparer.add_step(
-                [
-                    (rank, _read(runs[0], rank, step), _read(runs[1], rank, step))
-                    for rank in ranks[step]
-                ],
-                advance,
-            )
-        return comparer.conclude(*runs)
-
-
-def _read(run: Run, rank: int, step: int) -> Step:
-    """Read a step. One that the run lacks is empty, and unfinished if the run was cut short."""
-    return run.read_step(rank, step) if run.has_step(rank, step) else Step(finished=run.complete)
+            comparer.add_step(lineup.read(step), advance)
+        return comparer.conclude(lineup)
 
 
 def _hold_weights_to_own_dtype(pairs: list[Pair]) -> None:
@@ -146,7 +135,7 @@ class Comparer:
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def add_step(self, ranks: list[tuple[int, Step, Step]], advance: Progress) -> None:
+    def add_step(self, ranks: list[Match], advance: Progress) -> None:
         """Compare one step, given for each rank as the reference's and the candidate's."""
         merged: list[Pair] = []
         for done, (rank, reference, candidate) in enumerate(ranks):
@@ -206,8 +195,9 @@ class Comparer:
             yield done / total
         yield 1.0
 
-    def conclude(self, reference: Run, candidate: Run) -> Comparison:
+    def conclude(self, lineup: Lineup) -> Comparison:
         """Return the comparison of the steps so far."""
+        reference, candidate = lineup.runs
         counts, lead = dict(self._blame.counts), self._blame.lead()
         runs = {"reference": reference, "candidate": candidate}
         cut_short = {
@@ -249,6 +239,8 @@ class Comparer:
             mixed_precision=self._mixed,
             cut_short=cut_short,
             unobserved=tuple(self._unseen(reference, candidate)),
+            ignore=self._ignore.patterns,
+            rename=lineup.rename,
         )
 
     def _unseen(self, *runs: Run) -> Iterator[Unseen]:

@@ -126,7 +126,7 @@ def _measured(
     limit: float | None,
 ) -> Finding:
     kind = family(reference.dtype or "")
-    before, after = _element(r, index, kind), _element(c, index, kind)
+    before, after = element(r, index, kind), element(c, index, kind)
     reason: Reason = "values"
     if not found.max_abs:
         reason = "bits" if r.dtype == c.dtype else "dtype"
@@ -164,7 +164,8 @@ def _first_other_bits(r: Array, c: Array) -> int | None:
     return None
 
 
-def _element(array: Array, index: int, kind: str) -> Value:
+def element(array: Array, index: int, kind: str) -> Value:
+    """Return the element at a flat index as plain data; `kind` is its dtype's family."""
     if not array.size:
         return None
     if kind == "complex":

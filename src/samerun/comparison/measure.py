@@ -79,14 +79,16 @@ def worst_elements(reference: Array, candidate: Array, bounds: Bounds, count: in
     found: list[tuple[float, int]] = []
     for start in range(0, r.size, 2**16):
         with np.errstate(all="ignore"):
-            _, _, gaps, wrong = _errors(r[start : start + 2**16], c[start : start + 2**16], bounds)
+            _, _, gaps, wrong = element_errors(
+                r[start : start + 2**16], c[start : start + 2**16], bounds
+            )
         places = np.flatnonzero(wrong)
         places = places[np.argsort(-gaps[places].astype(np.float64), kind="stable")[:count]]
         found = sorted(found + [(-float(gaps[at]), start + at) for at in places.tolist()])[:count]
     return [index for _, index in found]
 
 
-def _errors(
+def element_errors(
     reference: Array, candidate: Array, bounds: Bounds
 ) -> tuple[Array, Array, Array, Array]:
     """Return both blocks as finite floats, each element's error, and which are mismatches."""
@@ -108,7 +110,7 @@ def _errors(
 def careful(reference: Array, candidate: Array, bounds: Bounds) -> Measure:
     """Measure two flat blocks of one family of dtypes, whatever they hold. Slow and exact."""
     with np.errstate(all="ignore"):
-        r, c, gaps, wrong = _errors(reference, candidate, bounds)
+        r, c, gaps, wrong = element_errors(reference, candidate, bounds)
         mismatches = int(np.count_nonzero(wrong))
         index = int((np.where(wrong, gaps, 0) if mismatches else gaps).argmax())
         (r_norm, r_unit), (c_norm, c_unit) = _normalised(r), _normalised(c)

@@ -38,9 +38,9 @@ class _Rule(NamedTuple):
         return [part for own, part in pairs if own == "*"]
 
 
-def _rules(renames: Renames) -> list[_Rule]:
-    """Return the rules, the most specific first."""
-    if not isinstance(renames, Mapping):
+def read_renames(renames: Renames | None) -> dict[str, Any]:
+    """Return the renames as checked, plain data, from their file if they are in one."""
+    if renames is not None and not isinstance(renames, Mapping):
         from samerun.store.yaml_files import read_yaml
 
         path = Path(renames)
@@ -48,6 +48,15 @@ def _rules(renames: Renames) -> list[_Rule]:
         renames = read_foreign_json(path) if is_json else read_yaml(path)[0]
         if not isinstance(renames, Mapping):
             raise FormatError(f"{path} must map the candidate's names to the reference's")
+    _rules(renames or {})
+    return {
+        str(source): dict(value) if isinstance(value, Mapping) else value
+        for source, value in (renames or {}).items()
+    }
+
+
+def _rules(renames: Mapping[str, Any]) -> list[_Rule]:
+    """Return the rules, the most specific first."""
     rules = []
     for source, value in renames.items():
         spec = value if isinstance(value, Mapping) else {"to": value}
@@ -79,7 +88,7 @@ def _rules(renames: Renames) -> list[_Rule]:
 class RenamedRun(Run):
     """A run as seen through `rename`."""
 
-    def __init__(self, run: Run, renames: Renames) -> None:
+    def __init__(self, run: Run, renames: Mapping[str, Any]) -> None:
         self._run, self._rules = run, _rules(renames)
         for name in (
             "path",

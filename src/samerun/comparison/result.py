@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -148,6 +149,8 @@ class Comparison:
     """The script and arguments of each run that `samerun record` made."""
     cut_short: dict[str, str] = field(default_factory=dict)
     unobserved: tuple[Unseen, ...] = field(default=(), repr=False)
+    ignore: tuple[str, ...] = ()
+    rename: dict[str, Any] = field(default_factory=dict, repr=False)
 
     @property
     def exit_status(self) -> int:
@@ -162,6 +165,17 @@ class Comparison:
         import samerun  # views sit above this layer, so they are reached by their public name
 
         return samerun.render_text(self)
+
+    def _repr_html_(self) -> str:
+        import samerun
+
+        return samerun.render_html(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a report: `.html`, `.md` or `.json`."""
+        import samerun
+
+        samerun.save_report(self, path)
 
 
 class Mismatch(AssertionError):

@@ -1,5 +1,6 @@
 """What matters in the frameworks' own objects. A framework is touched only if it is loaded."""
 
+import math
 import re
 import sys
 from collections.abc import Iterator
@@ -230,6 +231,21 @@ def submodules(module: Any) -> list[tuple[str, Any]]:
     from samerun.frameworks.torch.model import unwrap
 
     return [(name, unwrap(child)) for name, child in module._modules.items() if child is not None]
+
+
+def count_parameters(layer: Any, counted: set[int]) -> int | None:
+    """Return the elements of a torch or Keras layer's own parameters, leaving out those whose id
+    is in `counted`, which gains the others. None for any other object."""
+    if is_torch_module(type(layer)):
+        lazy = loaded_type("torch.nn.parameter", "UninitializedParameter")
+        own = [p for p in layer._parameters.values() if p is not None and not isinstance(p, lazy)]
+    elif "keras.Layer" in ancestry(type(layer)):
+        own = layer._trainable_variables
+    else:
+        return None
+    fresh = {id(parameter): parameter for parameter in own if id(parameter) not in counted}
+    counted.update(fresh)
+    return sum(math.prod(parameter.shape) for parameter in fresh.values())
 
 
 def module_extras(module: Any) -> Iterator[tuple[str, Any]]:

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from msgspec import structs
 
-from samerun.comparison.compare import compare_runs
+from samerun.comparison.compare import compare_lineup
 from samerun.comparison.judge import judge
+from samerun.comparison.lineup import Lineup
 from samerun.comparison.pairing import Blindness, identity
 from samerun.comparison.result import Comparison, Mismatch
 from samerun.comparison.tolerance import Rule
@@ -95,7 +96,9 @@ class LiveCheck:
         candidate = RunFolder(self._path)
         if steps is not None:
             candidate.cut_short = {0: "it was stopped at the first difference"}
-        return compare_runs(self._reference, candidate, self._rule, self._ignore, steps=steps)
+        return compare_lineup(
+            Lineup(self._reference, candidate), self._rule, self._ignore, steps=steps
+        )
 
     def _raise_if_different(self, comparison: Comparison) -> None:
         if comparison.verdict == "different":

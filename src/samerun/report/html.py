@@ -1,20 +1,14 @@
-"""A setup as HTML, for notebooks."""
+"""Results in a notebook: fragments with no script, and no style that could reach other cells."""
 
-from html import escape
-
-from samerun.report.setup_text import rows, shown
+from samerun.comparison.result import Comparison
+from samerun.report.objects import object_tables
+from samerun.report.summary import summarise
+from samerun.report.templating import render
 from samerun.store.description import Setup
 
 
-def render_html(setup: Setup) -> str:
-    """Return a fragment with one folding table for each object."""
-    parts = []
-    for table in setup.tables:
-        cells = "".join(
-            f"<tr><th>{escape(name)}</th><td><pre>{escape(shown(value))}</pre></td></tr>"
-            for name, value in rows(table)
-        )
-        title = f"<b>{escape(table.id)}</b> {escape(table.type)}"
-        opened = " open" if table.id in setup.roots else ""
-        parts.append(f"<details{opened}><summary>{title}</summary><table>{cells}</table></details>")
-    return f"<div>{''.join(parts)}</div>"
+def render_html(setup: Setup | Comparison) -> str:
+    """Return a fragment: a folding table for each object, or a comparison's summary."""
+    if isinstance(setup, Comparison):
+        return render("notebook_comparison.html", summary=summarise(setup, 20, 200))
+    return render("notebook_setup.html", tables=object_tables(setup), roots=setup.roots)

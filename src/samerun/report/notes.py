@@ -7,6 +7,13 @@ from collections.abc import Iterator
 from samerun.comparison.result import Comparison, Finding
 from samerun.report.wording import count, entry_name, lead_of, plain, short
 
+UNOBSERVED = {
+    "compiled": "inside compiled code (--eager looks inside)",
+    "not_called": "never called",
+    "outside": "called but not part of the model",
+    "not_data": "not data",
+    "none": "None in one run",
+}
 _SHOWN = 5
 
 
@@ -34,6 +41,8 @@ def notes(comparison: Comparison) -> Iterator[str]:
         yield f"Only padded positions, where the attention mask is 0, differ{where}."
     if comparison.rtol is not None or comparison.atol is not None:
         yield f"Tolerance: rtol {short(comparison.rtol or 0)}, atol {short(comparison.atol or 0)}."
+    if comparison.ignore:
+        yield f"Ignored: {plain(shlex.join(comparison.ignore))}"
     if noise := [found for found in findings if found.reason == "noise"]:
         amount = count(len(noise), "entry was", "entries were")
         yield f"{amount} set aside as rounding noise in a gradient, first {entry_name(noise[0])}."
@@ -98,14 +107,7 @@ def _next_move(comparison: Comparison, lead: Finding) -> Iterator[str]:
 
 
 def _unobserved(comparison: Comparison) -> Iterator[str]:
-    reasons = {
-        "compiled": "inside compiled code (--eager looks inside)",
-        "not_called": "never called",
-        "outside": "called but not part of the model",
-        "not_data": "not data",
-        "none": "None in one run",
-    }
-    for reason, text in reasons.items():
+    for reason, text in UNOBSERVED.items():
         items = [item for item in comparison.unobserved if item.reason == reason]
         if items:
             runs = {item.run for item in items}

@@ -24,13 +24,17 @@ def shown(value: Any) -> str:
     return str(value) if value != "" else "''"
 
 
-def source_diff(change: Change) -> list[str] | None:
+def source_diff(change: Change, context: int = 0) -> list[str] | None:
     """Return the lines that differ, or None where the values are not text of several lines."""
     sides = change.reference, change.candidate
     if not all(isinstance(side, str) for side in sides) or not any("\n" in side for side in sides):
         return None
-    lines = difflib.unified_diff(sides[0].splitlines(), sides[1].splitlines(), n=0, lineterm="")
-    return [line for line in itertools.islice(lines, 2, None) if not line.startswith("@@")]
+    lines = difflib.unified_diff(
+        sides[0].splitlines(), sides[1].splitlines(), n=context, lineterm=""
+    )
+    return [
+        line for line in itertools.islice(lines, 2, None) if context or not line.startswith("@@")
+    ]
 
 
 def render_changes(changes: Sequence[Change]) -> Iterator[str]:

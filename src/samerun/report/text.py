@@ -25,7 +25,7 @@ def render_text(result: Comparison | Setup) -> str:
     """Return the report that `samerun diff` prints, or a setup's tables."""
     if isinstance(result, Setup):
         return "\n".join(render_setup(result))
-    sections = (_answer, _why, _others, _totals, notes)
+    sections = (_answer, _why, faults, _others, _totals, notes)
     return "\n".join(line for section in sections for line in section(result))
 
 
@@ -175,15 +175,19 @@ def _without_difference(comparison: Comparison) -> Iterator[str]:
         yield "Neither run has an entry. Call a torch module or samerun.log(), and check the globs."
 
 
+def faults(comparison: Comparison) -> Iterator[str]:
+    """Yield the modules of a replay that differ on their own, if there are several."""
+    if len(found := comparison.faults) > 1:
+        yield f"{len(found):,} modules differ on their own"
+        for fault in found[: 2 * _SHOWN]:
+            yield f"  {_module(fault)}, {_PHASES[fault.cause]}: {difference(fault.finding)}"
+        if len(found) > 2 * _SHOWN:
+            yield f"  and {len(found) - 2 * _SHOWN:,} more; --json lists them all"
+
+
 def _others(comparison: Comparison) -> Iterator[str]:
     """Without a culprit each entry stands for itself, so the next few are worth a line."""
     lead = lead_of(comparison)
-    if len(faults := comparison.faults) > 1:
-        yield f"{len(faults):,} modules differ on their own"
-        for fault in faults[: 2 * _SHOWN]:
-            yield f"  {_module(fault)}, {_PHASES[fault.cause]}: {difference(fault.finding)}"
-        if len(faults) > 2 * _SHOWN:
-            yield f"  and {len(faults) - 2 * _SHOWN:,} more; --json lists them all"
     if comparison.culprit is not None:
         return
     wanted = DIFFERENCES if lead else {"unchecked"}

@@ -25,6 +25,7 @@ class Node:
     children: tuple[str, ...] = ()
     """The attributes that are submodules, whose ids must be their module paths."""
     built: Built | None = None
+    parameters: int | None = None
 
 
 class Built(NamedTuple):
@@ -87,6 +88,7 @@ def flatten(roots: Mapping[str, Any], resolve: Callable[[Built], Node]) -> Setup
                     node.approximate,
                     attributes,
                     node.unread,
+                    node.parameters,
                 )
             )
 

@@ -211,6 +211,7 @@ class Reader:
             if opaque or (not settings and not cls.__flags__ & 1 << 9):  # a type written in C
                 return f"<unread: a {qualified(cls)}>"
         node = self.node(value, cls.__name__, qualified(cls), kind_of(cls))
+        node.parameters = objects.count_parameters(value, set())
         self._fill(node, value, settings, built)
         return node
 
@@ -218,7 +219,9 @@ class Reader:
         """Read a torch model. Its modules count against neither the depth nor the budget."""
         fresh = [m for m in objects.module_tree(root) if id(m) not in self._nodes]
         nodes = [self.node(m, type(m).__name__, qualified(type(m)), "model") for m in fresh]
+        counted: set[int] = set()
         for module, node in zip(fresh, nodes, strict=True):
+            node.parameters = objects.count_parameters(module, counted)
             self._reads += 100
             children = objects.submodules(module)
             node.attributes = {name: self._nodes[id(child)][1] for name, child in children}

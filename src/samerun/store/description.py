@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from typing import Any, Literal
 
 import msgspec
@@ -28,6 +29,8 @@ class Table(msgspec.Struct, frozen=True):
     """What else is known: a module's children, code and weights, or where a model came from."""
     unread: tuple[str, ...] = ()
     """Properties, which are never run."""
+    parameters: int | None = None
+    """The elements of a layer's own parameters. A tied one counts where it is first used."""
 
 
 class Setup(msgspec.Struct, frozen=True):
@@ -55,6 +58,12 @@ class Setup(msgspec.Struct, frozen=True):
         import samerun
 
         return samerun.render_html(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a report: `.html`, `.pdf` or `.json`."""
+        import samerun
+
+        samerun.save_report(self, path)
 
 
 def storable(value: Any) -> Any:

@@ -14,6 +14,7 @@ class Globs:
         listed = [patterns] if isinstance(patterns, str) else list(patterns or ())
         if not all(isinstance(pattern, str) for pattern in listed):
             raise UsageError(f"patterns must be strings such as 'h.*.output', not {listed!r}")
+        self.patterns = tuple(listed)
         self._regex = re.compile("|".join(map(fnmatch.translate, listed))) if listed else None
 
     def __bool__(self) -> bool:

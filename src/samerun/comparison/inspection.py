@@ -1,0 +1,87 @@
+"""Going back to the runs of a comparison, for what its findings do not hold."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+from samerun.comparison.compare import line_up
+from samerun.comparison.judge import is_identical
+from samerun.comparison.lineup import Lineup
+from samerun.comparison.pairing import Pair, identity, pair_step
+from samerun.comparison.result import Comparison, Finding, Side
+from samerun.errors import SamerunError
+from samerun.store.entry import Entry
+from samerun.store.globs import Globs
+
+
+class Inspection:
+    """Gives a step's findings with their entries, and the identical entries between them.
+
+    The runs may be gone or changed by now, or may have been values in memory. Then it gives the
+    findings alone, and `intact` turns false.
+    """
+
+    def __init__(self, comparison: Comparison) -> None:
+        self._ignore = Globs(comparison.ignore)
+        self.findings: dict[int, list[Finding]] = defaultdict(list)
+        for found in comparison.findings:
+            self.findings[found.step].append(found)
+        self._lineup: Lineup | None
+        try:
+            self._lineup = line_up(comparison.reference, comparison.candidate, comparison.rename)
+        except (SamerunError, OSError):
+            self._lineup = None
+        self.intact = self._lineup is not None
+        self.steps = sorted({*self.findings, *(self._lineup.steps if self._lineup else ())})
+
+    def pairs(self, step: int) -> list[Pair]:
+        """Return a step's pairs, in execution order for each rank."""
+        findings = self.findings.get(step, [])
+        try:
+            pairs = list(self._reread(step, findings))
+        except (SamerunError, OSError):
+            pairs = []
+        if sum(pair.finding is not None for pair in pairs) == len(findings):
+            return pairs
+        self.intact = False
+        return [Pair(None, None, _stand_in(found), n, found) for n, found in enumerate(findings)]
+
+    def _reread(self, step: int, findings: list[Finding]) -> Iterator[Pair]:
+        known: dict[object, Finding] = {
+            (f.rank, f.kind, f.model, f.name, f.call): f for f in findings
+        }
+        if self._lineup is None or step not in self._lineup.steps:
+            return
+        for _, reference, candidate in self._lineup.read(step):
+            for pair in pair_step(reference, candidate, self._ignore):
+                pair.finding = known.get((pair.entry.rank, *identity(pair.entry)))
+                r, c = pair.reference, pair.candidate
+                if pair.finding and not _still_shows(pair, pair.finding):
+                    return
+                if pair.finding or (
+                    r and c and (is_identical(r, c) or not (r.digest and c.digest))
+                ):
+                    yield pair
+
+
+def _still_shows(pair: Pair, found: Finding) -> bool:
+    """Whether the entries have the shapes that the finding names, and room for its values."""
+    sides = (pair.reference, found.reference), (pair.candidate, found.candidate)
+    # JSON's numbers were converted before they were judged.
+    return any(entry and entry.untyped for entry, _ in sides) or all(_fits(*side) for side in sides)
+
+
+def _fits(entry: Entry | None, side: Side | None) -> bool:
+    if entry is None or side is None:
+        return entry is None and side is None
+    digest, value = entry.digest, side.value
+    if digest and isinstance(value, float) and math.isfinite(value):
+        return digest.low <= value <= digest.high and entry.shape == side.shape
+    return (entry.dtype, entry.shape) == (side.dtype, side.shape)
+
+
+def _stand_in(found: Finding) -> Entry:
+    return Entry(
+        kind=found.kind, name=found.name, model=found.model, call=found.call, step=found.step,
+        rank=found.rank, module=found.module,
+    )  # fmt: skip

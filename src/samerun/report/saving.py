@@ -1,0 +1,74 @@
+"""Writing a report, in the format that its file's name asks for."""
+
+import os
+from pathlib import Path
+
+from samerun.comparison.result import Comparison
+from samerun.errors import OccupiedError, UsageError, require
+from samerun.store.description import Setup
+from samerun.store.documents import replacing
+from samerun.store.run import Run
+
+_FORMATS = {
+    Comparison: (".html", ".md", ".json"),
+    Setup: (".html", ".pdf", ".json"),
+    Run: (".html", ".pdf"),
+}
+
+
+def save_report(subject: Comparison | Setup | Run, path: str | os.PathLike[str]) -> None:
+    """Write a report of a comparison, a description or a run. If that fails, a file that is
+    already at `path` stays as it was."""
+    formats = next((known for kind, known in _FORMATS.items() if isinstance(subject, kind)), None)
+    if formats is None:
+        raise UsageError(
+            f"a report shows a Comparison, a Setup or a Run, not a {type(subject).__name__}"
+        )
+    suffix = Path(path).suffix.lower()
+    suffix = ".html" if suffix == ".htm" else suffix
+    if suffix not in formats:
+        raise UsageError(f"{path} must end in {', '.join(formats[:-1])} or {formats[-1]}")
+    write_report(subject, Path(path), suffix)
+
+
+def check_target(path: Path) -> None:
+    """Raise now, before any long work, if a report cannot go to `path`."""
+    if path.exists() and not path.is_file():
+        raise OccupiedError(f"{path} is not a file; a report needs one")
+    if not (folder := next(p for p in path.absolute().parents if p.exists())).is_dir():
+        raise OccupiedError(f"{path} cannot be written: {folder} is a file")
+
+
+def write_report(subject: Comparison | Setup | Run, path: Path, suffix: str) -> None:
+    """Write the format that `suffix` names, whatever the file is called."""
+    check_target(path)
+    content = _render(subject, suffix)
+    path.resolve().parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with replacing(path.resolve()) as temporary:
+            temporary.write_bytes(content if isinstance(content, bytes) else content.encode())
+    except OSError as error:
+        raise type(error)(error.errno, error.strerror, str(path)) from None
+
+
+def _render(subject: Comparison | Setup | Run, suffix: str) -> str | bytes:
+    """matplotlib and typst load only for the formats that need them."""
+    if suffix == ".json" and not isinstance(subject, Run):
+        return subject.to_json()
+    if isinstance(subject, Comparison) and suffix == ".md":
+        from samerun.report.markdown import render_markdown
+
+        return render_markdown(subject)
+    if isinstance(subject, Comparison):
+        from samerun.report.diff_page import render_diff_page
+
+        return render_diff_page(subject)
+    from samerun.report.charts import themed
+    from samerun.report.overview import overview
+    from samerun.report.pdf import render_pdf
+    from samerun.report.templating import render
+
+    if suffix == ".pdf":
+        require("typst", "pdf")
+        return render_pdf(overview(subject))
+    return render("run.html", overview=overview(subject), themed=themed)
