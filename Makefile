@@ -10,7 +10,7 @@ demo: .venv/demo-installed
 	@$(BIN)/samerun diff runs/old runs/new; test $$? -eq 1
 
 test: .venv/dev-installed browser
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

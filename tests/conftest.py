@@ -90,3 +90,16 @@ def script(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture
+def loopback(tmp_path):
+    """The settings that keep Ray from reaching any other host; `ray_cluster.py` gives the
+    reasons."""
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    return {
+        "HOME": str(tmp_path),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "none",
+    }

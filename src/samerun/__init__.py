@@ -10,7 +10,7 @@ from samerun.errors import SamerunError, SamerunWarning
 from samerun.recording.active import log, step
 
 if TYPE_CHECKING:
-    from samerun.comparison.compare import compare
+    from samerun.comparison.compare import compare, compare_ranks
     from samerun.comparison.result import Comparison, Culprit, Finding, Mismatch
     from samerun.components.component import Component, component, load_component
     from samerun.components.errors import BuildError, ComponentError
@@ -84,6 +84,7 @@ _HOMES = {
     "resumable": "state.resumable",
     "save_report": "report.saving",
     "render_markdown": "report.markdown",
+    "compare_ranks": "comparison.compare",
 }
 
 __all__ = [
@@ -111,6 +112,7 @@ __all__ = [
     "TensorDumper",
     "assert_same",
     "compare",
+    "compare_ranks",
     "component",
     "describe",
     "func_to_component_file",

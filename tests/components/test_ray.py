@@ -1,5 +1,3 @@
-import pytest
-
 STEPS = """
     import os, pathlib, time, samerun
 
@@ -17,19 +15,6 @@ STEPS = """
     pathlib.Path("data").write_text("ab")
     marker = os.path.abspath("marker")
 """
-
-
-@pytest.fixture
-def loopback(tmp_path):
-    """The settings that keep Ray from reaching any other host; `ray_runner.py` gives the
-    reasons."""
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
-    return {
-        "HOME": str(tmp_path),
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_USAGE_STATS_REPORT_URL": "none",
-    }
 
 
 def test_a_map_on_two_nodes_survives_the_loss_of_a_worker(python, script, loopback, tmp_path):

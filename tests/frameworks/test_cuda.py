@@ -86,3 +86,28 @@ def test_a_resume_on_the_gpu_is_identical(tmp_path):
         return recording.path
 
     assert samerun.compare(run("whole", 0), run("resumed", 2)).verdict == "identical"
+
+
+def test_logging_does_not_wait_for_the_device(folder):
+    tensor = torch.arange(1000.0, device="cuda")
+    with samerun.record(folder()) as run:
+        samerun.log("warm", tensor)
+        torch.cuda._sleep(2_000_000_000)
+        for _ in range(20):
+            samerun.log("x", tensor.add_(1))
+        busy = not torch.cuda.current_stream().query()
+
+    assert busy
+    assert [entry.array()[0] for entry in samerun.load(run.path).entries] == list(range(21))
+
+
+def test_copies_in_flight_are_bounded(folder):
+    tensor = torch.zeros(2**23, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with samerun.record(folder(), level="digest") as run:
+        for _ in range(40):
+            samerun.log("x", tensor.add_(1))
+
+    assert torch.cuda.max_memory_allocated() - before <= 2**28
+    assert [entry.digest.high for entry in samerun.load(run.path).entries] == list(range(1, 41))

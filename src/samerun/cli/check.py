@@ -35,7 +35,7 @@ def check(
 ) -> int:
     """Run a script twice, and say whether it is deterministic or where it stops being so."""
     from samerun.comparison.compare import compare
-    from samerun.store.layout import check_vacant
+    from samerun.store.claiming import check_vacant
 
     program_of(module, words)
     program = ["-m", module, *words] if module is not None else ["--", *words]
@@ -51,6 +51,7 @@ def check(
                 "record",
                 "-o",
                 str(run),
+                "--alone",
                 *["--eager"] * eager,
                 *program,
             ]

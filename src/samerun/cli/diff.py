@@ -37,25 +37,50 @@ def tolerance_options(command: F) -> F:
 
 @click.command()
 @click.argument("reference")
-@click.argument("candidate")
+@click.argument("candidate", required=False)
 @tolerance_options
 @click.option("--rename", metavar="FILE", help="Map the candidate's names to the reference's.")
+@click.option("--first", is_flag=True, help="Stop at the first difference.")
+@click.option("--across-ranks", is_flag=True, help="Compare the weights of one run's replicas.")
+@click.option(
+    "--gather", is_flag=True, help="Compare runs of unequal world sizes as one process each."
+)
+@click.option(
+    "--runner", type=click.Choice(["local", "ray"]), default="local", help="Where tensors are read."
+)
+@click.option("--address", help="A Ray cluster. Without it or RAY_ADDRESS, a local one is started.")
 @click.option("--json", "as_json", is_flag=True, help="Print every finding, as JSON.")
 @click.option("--markdown", is_flag=True, help="Print a comment for a pull request.")
 @click.option("--html", "page", metavar="FILE", help="Also write a page that works offline.")
 def diff(
-    reference: str, candidate: str, as_json: bool, markdown: bool, page: str | None, **options: Any
+    reference: str,
+    candidate: str | None,
+    across_ranks: bool,
+    as_json: bool,
+    markdown: bool,
+    page: str | None,
+    **options: Any,
 ) -> int:
     """Compare two runs or files. Exit with 0 if the same, 1 if not, 2 if it cannot tell."""
-    from samerun.comparison.compare import compare
+    from samerun.comparison.compare import compare, compare_ranks
+    from samerun.comparison.tolerance import Rule
     from samerun.report.saving import check_target, write_report
 
     if as_json and markdown:
         raise click.UsageError("--json and --markdown both print the result; give one of them")
+    if across_ranks == (candidate is not None):
+        raise click.UsageError("name two runs to compare, or one with --across-ranks")
+    if across_ranks and (options["rename"] or options["gather"]):
+        raise click.UsageError("--rename and --gather are for two runs, not for --across-ranks")
+    Rule(options["exact"], options["rtol"], options["atol"])
     if page is not None:
         check_target(Path(page))
     with progress_bar("Comparing") as progress, warnings_as_lines():
-        comparison = compare(reference, candidate, progress=progress, **options)
+        if candidate is not None:
+            comparison = compare(reference, candidate, progress=progress, **options)
+        else:
+            del options["exact"], options["rename"], options["gather"]
+            comparison = compare_ranks(reference, progress=progress, **options)
     if markdown:
         from samerun.report.markdown import render_markdown
 

@@ -59,11 +59,14 @@ def program_of(module: str | None, words: tuple[str, ...]) -> "Program":
 @click.option("--eager", is_flag=True, help="Run compiled code eagerly, to see inside it.")
 @click.option("--replay", metavar="DIR", help="Judge each module on this run's inputs.")
 @click.option("--against", metavar="DIR", help="Stop at the first difference from this run.")
+@click.option(
+    "--alone", is_flag=True, help="Record as one process, whatever RANK and WORLD_SIZE say."
+)
 @tolerance_options
 @click.option("-m", "module", metavar="MODULE", help="Run a module, as python -m does.")
 @click.argument("words", nargs=-1, metavar="SCRIPT [ARGS]...")
 def record(
-    output: str, module: str | None, words: tuple[str, ...], **options: Any
+    output: str, module: str | None, words: tuple[str, ...], alone: bool, **options: Any
 ) -> Callable[[], None]:
     """Run a script unchanged, and record what its models compute."""
     from samerun.recording import recording
@@ -72,7 +75,7 @@ def record(
     program = program_of(module, words)
     # By identity, since a tolerance of 0 is one that was given.
     given = {k: v for k, v in options.items() if v is not None and v is not False and v != ()}
-    started = recording.record(output, **given).__enter__()
+    started = recording.record(output, per_rank=not alone, **given).__enter__()
 
     def run() -> None:
         launch(program, started)

@@ -6,9 +6,10 @@ import numpy as np
 from msgspec import structs
 
 from samerun.store import dtypes
+from samerun.store.description import Setup
 from samerun.store.entry import Entry
-from samerun.store.loose import LooseRun, holding
-from samerun.store.run import Run, Step
+from samerun.store.loose import LooseRun, holding, numbered
+from samerun.store.run import Run, RunView, Step
 
 
 def align_runs(reference: Run, candidate: Run) -> tuple[Run, Run]:
@@ -22,20 +23,45 @@ def align_runs(reference: Run, candidate: Run) -> tuple[Run, Run]:
         return reference, LooseRun(candidate.path, [renamed])
     if reference.flat == candidate.flat:
         return reference, candidate
-    file, run = (reference, candidate) if reference.flat else (candidate, reference)
-    first = next((step for _, _, step in run.iter_steps()), Step())
-    names = {entry.name for entry in file.entries}
-    kept = [e for e in first.entries if e.kind in ("value", "parameter")]
-    # A file of one model's weights says nothing about the loss, or about another model.
-    shared = Counter(entry.model for entry in kept if entry.name in names)
-    model = max(filter(None, shared), key=shared.__getitem__, default=None)
-    kept = [e for e in kept if not shared or (e.model in shared and e.model in (model, None))]
-    flat = LooseRun(
-        run.path, (structs.replace(e, kind="value", model=None, module=None) for e in kept)
-    )
-    flat.later_steps = max(0, len({step for steps in run.steps.values() for step in steps}) - 1)
-    flat.cut_short = {} if first.entries and first.finished else run.cut_short
-    return (file, flat) if reference.flat else (flat, file)
+    if reference.flat:
+        return reference, _FirstStep(candidate, reference)
+    return _FirstStep(reference, candidate), candidate
+
+
+class _FirstStep(RunView):
+    """The values and parameters of a run's first step, named as `file` would name them."""
+
+    def __init__(self, run: Run, file: Run) -> None:
+        super().__init__(run)
+        self._names = {entry.name for entry in file.entries}
+        numbers = {step for steps in run.steps.values() for step in steps}
+        first = min(numbers, default=0)
+        self._steps = {
+            rank: run.read_step(rank, first) if run.has_step(rank, first) else Step(finished=False)
+            for rank in run.steps
+        }
+        self.flat, self.replayed, self.start, self.command, self.never_called = (
+            True,
+            False,
+            0,
+            (),
+            (),
+        )
+        self.steps = {rank: [0] for rank in run.steps}
+        self.later_steps = max(0, len(numbers) - 1)
+        self.cut_short = {r: why for r, why in run.cut_short.items() if not self._steps[r].finished}
+
+    def setup_of(self, rank: int) -> Setup:
+        return Setup()
+
+    def read_step(self, rank: int, step: int) -> Step:
+        kept = [e for e in self._steps[rank].entries if e.kind in ("value", "parameter")]
+        # A file of one model's weights says nothing about the loss, or about another model.
+        shared = Counter(entry.model for entry in kept if entry.name in self._names)
+        model = max(filter(None, shared), key=shared.__getitem__, default=None)
+        kept = [e for e in kept if not shared or (e.model in shared and e.model in (model, None))]
+        flat = numbered(structs.replace(e, kind="value", model=None, module=None) for e in kept)
+        return Step(flat, finished=self.world_size == 1 or rank not in self.cut_short)
 
 
 def align_types(reference: Entry, candidate: Entry) -> tuple[Entry, Entry]:

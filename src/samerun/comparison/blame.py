@@ -41,7 +41,7 @@ class Blame:
     jump earlier, below the tolerance. Missing and extra entries count only if no number differs.
     """
 
-    def __init__(self, replayed: bool = False) -> None:
+    def __init__(self, replayed: bool = False, trained: bool = False) -> None:
         self._replayed = replayed
         self.faults: dict[tuple[str, str], Culprit] = {}
         """In a replay, where each module stands alone: every module that differs."""
@@ -54,8 +54,8 @@ class Blame:
         self._structure: _Suspect | None = None
         self._padded: _Suspect | None = None
         self._first: _Suspect | None = None
-        self._seen: set[tuple[int, str | None, str]] = set()
-        self._trained: set[int] = set()
+        self._seen: set[tuple[str | None, str]] = set()
+        self._trained = trained
 
     def read(self, pairs: list[Pair]) -> None:
         """Take in one step."""
@@ -69,9 +69,9 @@ class Blame:
         for pair in pairs if self._origin is None else ():
             entry = pair.entry
             if entry.kind == "parameter":
-                self._seen.add((entry.rank, entry.model, entry.name))
+                self._seen.add((entry.model, entry.name))
             elif entry.kind == "parameter_gradient":
-                self._trained.add(entry.rank)
+                self._trained = True
 
     def lead(self) -> Lead | None:
         """Return the culprit's entry or, without a culprit, the first difference."""
@@ -87,8 +87,8 @@ class Blame:
 
         def suspect(jump: float = 0.0) -> _Suspect:
             # Any model's gradients count: an average or a target network has none of its own.
-            moves = entry.buffer or entry.rank in self._trained
-            updated = moves and (entry.rank, entry.model, entry.name) in self._seen
+            moves = entry.buffer or self._trained
+            updated = moves and (entry.model, entry.name) in self._seen
             return _Suspect(pair, step, dict(self.counts), updated, jump)
 
         if self._first is None and found.status in ("different", "missing", "extra"):

@@ -4,9 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from samerun.comparison.compare import line_up
 from samerun.comparison.judge import is_identical
-from samerun.comparison.lineup import Lineup
+from samerun.comparison.lineup import Lineup, Replicas
 from samerun.comparison.pairing import Pair, identity, pair_step
 from samerun.comparison.result import Comparison, Finding, Side
 from samerun.errors import SamerunError
@@ -28,11 +27,22 @@ class Inspection:
             self.findings[found.step].append(found)
         self._lineup: Lineup | None
         try:
-            self._lineup = line_up(comparison.reference, comparison.candidate, comparison.rename)
+            self._lineup = (
+                Replicas(comparison.reference)
+                if comparison.across_ranks
+                else Lineup(
+                    comparison.reference,
+                    comparison.candidate,
+                    comparison.rename,
+                    comparison.gathered,
+                )
+            )
         except (SamerunError, OSError):
             self._lineup = None
         self.intact = self._lineup is not None
         self.steps = sorted({*self.findings, *(self._lineup.steps if self._lineup else ())})
+        if comparison.stopped:
+            self.steps = [step for step in self.steps if step <= comparison.findings[-1].step]
 
     def pairs(self, step: int) -> list[Pair]:
         """Return a step's pairs, in execution order for each rank."""

@@ -8,6 +8,7 @@ measured again by `careful`. So speed never decides a result.
 import math
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -36,17 +37,22 @@ class Accelerator:
         self._forgone = 0.0
         self.scan: Callable[..., Any] | None = None
 
+    def choose(self, fused: bool) -> None:
+        """Use numba, if it is installed, or NumPy, whatever has been done so far."""
+        self.scan = None
+        if fused:
+            with suppress(ImportError, RuntimeError):  # not installed, or nowhere to cache
+                from samerun.comparison.fused import scan
+
+                self.scan = scan
+
     def expect(self, dtype: str, elements: int) -> None:
         """Announce work that is about to be done."""
         with self._lock:
             self._forgone += elements * _SECONDS_SAVED_PER_ELEMENT.get(dtype, 0.0)
             if self._forgone >= _NUMBA_LOAD_SECONDS:
                 self._forgone = -math.inf
-                try:
-                    from samerun.comparison.fused import scan
-                except (ImportError, RuntimeError):  # not installed, or nowhere to cache
-                    return
-                self.scan = scan
+                self.choose(True)
 
 
 accelerator = Accelerator()

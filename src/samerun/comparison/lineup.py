@@ -1,43 +1,103 @@
 """Which step of which rank is compared with which."""
 
-from collections import defaultdict
-from typing import Any, NamedTuple
+from collections import Counter, defaultdict
+from typing import Any
+
+from msgspec import structs
 
 from samerun.comparison.aligning import align_runs
+from samerun.comparison.gathering import gather
+from samerun.comparison.pairing import Match, identity
+from samerun.comparison.renaming import RenamedRun, Renames, read_renames
+from samerun.comparison.shards import content, made_whole, place
+from samerun.store.entry import Entry
+from samerun.store.opening import RunLike, open_run
 from samerun.store.run import Run, Step
 
 
-class Match(NamedTuple):
-    """What the two runs hold for one rank in one step."""
-
-    rank: int
-    reference: Step
-    candidate: Step
-
-
 class Lineup:
-    """Two runs side by side. Steps pair by number, and so do ranks."""
+    """Two runs side by side. Steps pair by number, and so do ranks, unless they are gathered."""
 
-    def __init__(self, reference: Run, candidate: Run) -> None:
-        self.runs = align_runs(reference, candidate)
-        self.rename: dict[str, Any] = {}
+    across_ranks = False
+
+    def __init__(
+        self,
+        reference: RunLike,
+        candidate: RunLike,
+        rename: Renames | None = None,
+        gather: bool = False,
+    ) -> None:
+        one, other = open_run(reference), open_run(candidate)
+        self.rename: dict[str, Any] = read_renames(rename)
+        self.runs = align_runs(one, RenamedRun(other, self.rename) if self.rename else other)
+        self.gathered = one.world_size != other.world_size and (
+            gather or any(run.sharded or run.flat for run in self.runs)
+        )
         start = max(run.start for run in self.runs)
-        ranks: dict[int, set[int]] = defaultdict(set)
-        for run in self.runs:
-            for rank, steps in run.steps.items():
-                for step in steps:
-                    ranks[step].add(rank)
-        self.steps = {step: sorted(ranks[step]) for step in sorted(ranks) if step >= start}
-        """The ranks that either run has in each step."""
+        self.steps = sorted(
+            {s for run in self.runs for ss in run.steps.values() for s in ss if s >= start}
+        )
 
     def read(self, step: int) -> list[Match]:
         """Read one of `steps`."""
-        return [
-            Match(rank, *(read_step(run, rank, step) for run in self.runs))
-            for rank in self.steps[step]
+        if self.gathered:
+            return gather(
+                *(
+                    {r: _read(run, r, step) for r in {0: 0, **run.steps, **run.cut_short}}
+                    for run in self.runs
+                )
+            )
+        ranks = sorted({r for run in self.runs for r in run.steps if run.has_step(r, step)})
+        ours, theirs = ({rank: _read(run, rank, step) for rank in ranks} for run in self.runs)
+        if any(run.sharded or run.flat for run in self.runs):
+            places = [
+                {(rank, identity(e)): place(e) for rank in ranks for e in side[rank].entries}
+                for side in (ours, theirs)
+            ]
+            unlike = {key[1] for key, at in places[0].items() if places[1].get(key, at) != at}
+            ours, theirs = made_whole(ours, unlike), made_whole(theirs, unlike)
+        return [Match(rank, ours[rank], theirs[rank]) for rank in ranks]
+
+
+class Replicas(Lineup):
+    """One run's ranks side by side: each weight against the value that most of its holders have."""
+
+    across_ranks = True
+
+    def __init__(self, run: RunLike) -> None:
+        opened = open_run(run)
+        super().__init__(opened, opened)
+
+    def read(self, step: int) -> list[Match]:
+        run = self.runs[0]
+        holders: dict[object, list[Entry]] = defaultdict(list)
+        for rank in run.steps:
+            for entry in _read(run, rank, step).entries:
+                if entry.kind == "parameter" and not entry.buffer:
+                    holders[identity(entry), place(entry)].append(entry)
+        # After the last update, one rank often evaluates or saves by itself.
+        absent = [
+            r
+            for r in run.steps
+            if not run.has_step(r, step) and (step != self.steps[-1] or r in run.cut_short)
         ]
+        matches = {
+            rank: Match(rank, Step(), Step(finished=rank not in absent))
+            for rank in sorted(run.steps)
+        }
+        for entries in holders.values():
+            votes = Counter(map(content, entries))
+            usual = max(entries, key=lambda entry: votes[content(entry)])
+            for rank in [*(entry.rank for entry in entries if entry is not usual), *absent]:
+                matches[rank].reference.entries.append(structs.replace(usual, rank=rank))
+            for entry in entries:
+                if entry is not usual:
+                    matches[entry.rank].candidate.entries.append(entry)
+        return list(matches.values())
 
 
-def read_step(run: Run, rank: int, step: int) -> Step:
-    """Read a step. One that the rank lacks is empty, and unfinished if the run was cut short."""
-    return run.read_step(rank, step) if run.has_step(rank, step) else Step(finished=run.complete)
+def _read(run: Run, rank: int, step: int) -> Step:
+    """Read a step. One that the rank lacks is empty, and unfinished if the rank was cut short."""
+    if run.has_step(rank, step):
+        return run.read_step(rank, step)
+    return Step(finished=rank not in run.cut_short if rank < run.world_size else run.complete)

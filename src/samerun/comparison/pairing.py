@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -11,6 +12,16 @@ from samerun.comparison.result import Finding
 from samerun.store.entry import Entry
 from samerun.store.globs import Globs
 from samerun.store.run import Step
+
+Identity = tuple[str, str | None, str, int]
+
+
+class Match(NamedTuple):
+    """What the two runs hold for one rank in one step."""
+
+    rank: int
+    reference: Step
+    candidate: Step
 
 
 class Pair(Struct, gc=False):
@@ -28,7 +39,7 @@ class Pair(Struct, gc=False):
         return self.finding.status if self.finding else "identical"
 
 
-def identity(entry: Entry) -> tuple[str, str | None, str, int]:
+def identity(entry: Entry) -> Identity:
     """Return what identifies an entry within one rank's step."""
     return entry.kind, entry.model, entry.name, entry.call
 
@@ -57,9 +68,7 @@ def pair_step(reference: Step, candidate: Step, ignore: Globs) -> list[Pair]:
     return pairs
 
 
-def _pair_renamed_arguments(
-    pairs: list[Pair], left: dict[tuple[str, str | None, str, int], Entry]
-) -> None:
+def _pair_renamed_arguments(pairs: list[Pair], left: dict[Identity, Entry]) -> None:
     """Pair `act.input.x` with `act.input.input`: a swapped module may name its arguments anew."""
 
     def site(entry: Entry) -> tuple[object, ...]:

@@ -14,11 +14,10 @@ from msgspec import structs
 
 from samerun.comparison.pairing import Pair, identity
 from samerun.errors import FormatError, UsageError
-from samerun.store.description import Setup
 from samerun.store.entry import Entry, Unobserved
 from samerun.store.loose import holding, with_digest
 from samerun.store.readers.files import read_foreign_json
-from samerun.store.run import Run, Step
+from samerun.store.run import Run, RunView, Step
 
 Renames = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -85,31 +84,16 @@ def _rules(renames: Mapping[str, Any]) -> list[_Rule]:
     return sorted(rules, key=lambda rule: (-len(rule.source), rule.source.count("*")))
 
 
-class RenamedRun(Run):
+class RenamedRun(RunView):
     """A run as seen through `rename`."""
 
     def __init__(self, run: Run, renames: Mapping[str, Any]) -> None:
-        self._run, self._rules = run, _rules(renames)
-        for name in (
-            "path",
-            "steps",
-            "cut_short",
-            "never_called",
-            "replayed",
-            "start",
-            "command",
-            "flat",
-            "nameless",
-        ):
-            setattr(self, name, getattr(run, name))
+        super().__init__(run)
+        self._rules = _rules(renames)
         self._renamed = lru_cache(maxsize=2**16)(self._rename)
 
-    @property
-    def setup(self) -> Setup:
-        return self._run.setup
-
     def read_step(self, rank: int, step: int) -> Step:
-        contents = self._run.read_step(rank, step)
+        contents = self.run.read_step(rank, step)
         origins: dict[object, str] = {}
         entries = []
         for entry in contents.entries:
@@ -148,6 +132,11 @@ class RenamedRun(Run):
             return structs.replace(
                 renamed, dtype=None, digest=None, gap="a digest's axes cannot be permuted"
             )
+        if (shard := entry.shard) and len(shard.shape) == len(shard.offset) == len(axes):
+            shape, offset = (
+                tuple(side[axis] for axis in axes) for side in (shard.shape, shard.offset)
+            )
+            renamed.shard = structs.replace(shard, shape=shape, offset=offset)
         permuted = holding(renamed, entry.source.view(entry).transpose(axes), digest=None)
         return permuted if entry.digest is None else with_digest(permuted)
 

@@ -151,6 +151,13 @@ class Comparison:
     unobserved: tuple[Unseen, ...] = field(default=(), repr=False)
     ignore: tuple[str, ...] = ()
     rename: dict[str, Any] = field(default_factory=dict, repr=False)
+    world_sizes: dict[str, int] = field(default_factory=dict)
+    gathered: bool = False
+    """Whether each run's ranks were compared as one process."""
+    across_ranks: bool = False
+    """Whether these are the replicas of one run."""
+    stopped: bool = False
+    """Whether what follows the first difference was left out."""
 
     @property
     def exit_status(self) -> int:

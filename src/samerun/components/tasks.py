@@ -8,7 +8,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,8 +21,8 @@ from samerun.components.interface import pythonic
 from samerun.components.program import merge_requirements
 from samerun.components.spec import Spec
 from samerun.errors import MissingError, UsageError
-from samerun.setup.models import file_hash
-from samerun.store import layout
+from samerun.setup.models import file_hash, walk
+from samerun.store.claiming import check_vacant
 
 _RECORDING_NEEDS = ("ml_dtypes>=0.5", "msgspec>=0.19", "numpy", "safetensors>=0.8", "xxhash>=3.4")
 
@@ -96,7 +96,7 @@ class Task:
             except (TypeError, RecursionError) as error:
                 raise ArgumentError(f"{name}: {error}") from None
         if record is not None:
-            layout.check_vacant(record, overwrite=False)
+            check_vacant(record, overwrite=False)
 
     def run(self, execute: Execute) -> Any:
         """Run the task, or find it in the cache, and return its outputs."""
@@ -150,7 +150,7 @@ class Task:
             (folder / "program.py").write_text(spec.program.text, encoding="utf-8")
             (folder / "task").write_bytes(self._task())
         if self._record:
-            (folder / "package").symlink_to(Path(layout.__file__).parent.parent)
+            (folder / "package").symlink_to(Path(__file__).parent.parent)
         return {
             "command": command,
             "packages": self._packages(),
@@ -168,7 +168,13 @@ class Task:
             if program
             else (self._spec.text, repr(self._values))
         )
-        contents = [list(_contents(path)) for path in self._inputs.values()]
+        contents = [
+            [
+                (str(item.relative_to(path)), item.is_file() and file_hash(item))
+                for item in walk(path)
+            ]
+            for path in self._inputs.values()
+        ]
         digest = xxhash.xxh3_128(
             ascii((code, self._packages(), sys.version_info[:2], contents, self._files)).encode()
         )
@@ -216,15 +222,6 @@ class Task:
         for label, path in self._spec.program.files.items() if self._spec.program else ():
             problem = problem.replace(f'File "{label}"', f'File "{path}"')
         return f"{self._spec.interface.name} {problem}"
-
-
-def _contents(path: Path, above: tuple[Path, ...] = ()) -> Iterator[object]:
-    """Yield all that a task can read below `path`, through links to folders too."""
-    if not path.is_dir():
-        yield file_hash(path) if path.is_file() or not above else None
-    elif (real := path.resolve()) not in above:
-        for child in sorted(path.iterdir()):
-            yield child.name, list(_contents(child, (*above, real)))
 
 
 def _store(out: Path, entry: Path) -> None:

@@ -130,6 +130,11 @@ def settings(value: Any) -> dict[str, Any] | None:
             "padding_side": value.padding_side,
             **value.init_kwargs,
         }
+    if "transformers.RemoveColumnsCollator" in names:  # Trainer lists these in the order of a set
+        return {
+            "data_collator": value.data_collator,
+            "columns": sorted(value.signature_columns or ()),
+        }
     if "tensorflow.DatasetV2" in names:
         return _dataset_settings(value)
     if names & {"keras.Layer", "keras.BaseOptimizer", "keras.LearningRateSchedule", "keras.Loss"}:
@@ -224,6 +229,13 @@ def module_tree(root: Any) -> list[Any]:
     from samerun.frameworks.torch.model import named_modules
 
     return [module for _, module in named_modules(root)]
+
+
+def module_class(module: Any) -> type:
+    """Return the class that a torch module was built as."""
+    from samerun.frameworks.torch.sharding import own_class
+
+    return own_class(module)
 
 
 def submodules(module: Any) -> list[tuple[str, Any]]:

@@ -35,6 +35,11 @@ def is_torch_tensor(value: object) -> bool:
     return isinstance(value, loaded_type("torch", "Tensor"))
 
 
+def is_distributed(value: object) -> bool:
+    """Whether `value` is a DTensor. Never imports torch."""
+    return isinstance(value, loaded_type("torch.distributed.tensor", "DTensor"))
+
+
 def is_being_compiled() -> bool:
     """Whether torch.compile is tracing the caller. Never imports torch."""
     compiler = sys.modules.get("torch.compiler")
@@ -131,6 +136,16 @@ def to_array(leaf: Any) -> NDArray[Any]:
     if array.dtype.byteorder == ">":
         return array.astype(array.dtype.newbyteorder("<"))
     return array
+
+
+def outline_of_device_tensor(leaf: Any) -> NDArray[Any] | None:
+    """For a tensor that can be copied from its accelerator later, return an array of its dtype and
+    shape with no data in it."""
+    if not is_torch_tensor(leaf):
+        return None
+    from samerun.frameworks.torch import transfer
+
+    return transfer.outline(leaf) if transfer.can_transfer(leaf) else None
 
 
 def fed_by(leaf: Any) -> str | None:

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import queue
 import threading
-from collections import deque
+import time
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from samerun.errors import warn
+from samerun.frameworks.values import to_array
 from samerun.recording.options import Keep
+from samerun.recording.ring import Ring
 from samerun.store import layout
 from samerun.store.description import Setup, storable
 from samerun.store.documents import write_document
 from samerun.store.entry import Entry, Unobserved
 
 if TYPE_CHECKING:
+    from samerun.recording.staging import Staging
     from samerun.recording.writer import Writer
     from samerun.store.dtypes import Array
 
@@ -27,39 +30,6 @@ _BATCH = 128
 _QUEUED_BATCHES = 8
 
 Job = Callable[[], None]
-
-
-class Ring:
-    """Reused memory for copies in flight. Fresh pages would cost more than the copy itself."""
-
-    def __init__(self) -> None:
-        import numpy as np
-
-        self._memory = np.empty(RING_BYTES, np.uint8)
-        self._taken: deque[int] = deque()
-        self._end = 0
-
-    def take(self, size: int) -> Array | None:
-        """Return `size` free bytes, or None if there is no room now."""
-        try:
-            oldest = self._taken[0]
-        except IndexError:
-            self._end, oldest = 0, -1
-        if self._end > oldest and self._end + size <= RING_BYTES:
-            start = self._end
-        elif self._end > oldest and size < oldest:
-            start = 0
-        elif self._end + size < oldest - 64:
-            start = self._end
-        else:
-            return None
-        self._taken.append(start)
-        self._end = start + size + -size % 64
-        return self._memory[start : start + size]
-
-    def give_back(self) -> None:
-        """Free the oldest piece."""
-        self._taken.popleft()
 
 
 class Background:
@@ -74,6 +44,7 @@ class Background:
         self._queue: queue.Queue[list[Job] | None] = queue.Queue(_QUEUED_BATCHES)
         self._failure: Exception | None = None
         self._warned = False
+        self._staging: Staging | None = None
         self._thread = threading.Thread(target=self._work, name="samerun-writer", daemon=True)
         self._thread.start()
 
@@ -86,7 +57,9 @@ class Background:
 
     @cached_property
     def _ring(self) -> Ring:
-        return Ring()
+        import numpy as np
+
+        return Ring(np.empty(RING_BYTES, np.uint8))
 
     def add(self, step: int, entry: Entry, array: Array | None, keep: Keep) -> None:
         """Queue an entry. The caller may change `array` as soon as this returns."""
@@ -113,6 +86,18 @@ class Background:
                 self._send(partial(add, array, summary, keep))
                 self._queue.join()
 
+    def add_from_device(self, step: int, entry: Entry, tensor: Any, keep: Keep) -> None:
+        """Queue an entry whose torch tensor is on an accelerator, without waiting for it."""
+        if self._failed():
+            return
+        if self._staging is None:
+            from samerun.recording.staging import Staging
+
+            self._staging = Staging(self._send, self._queue.join)
+        add = self._writer.add
+        if not self._staging.start(tensor, lambda array: add(step, entry, array, None, keep)):
+            self.add(step, entry, to_array(tensor), keep)
+
     def write_setup(self, setup: Setup) -> None:
         """Store the setup, in place of an earlier one."""
         self._send(partial(write_document, self._home / layout.SETUP, storable(setup)))
@@ -123,6 +108,11 @@ class Background:
 
     def end_step(self, step: int, unobserved: list[Unobserved], *, finished: bool) -> None:
         """Write the step, and wait until it is on disk: a kill must lose no finished step."""
+        try:
+            if self._staging is not None:
+                self._staging.land(wait=True)
+        except RuntimeError as error:  # the device has failed, which the program will see too
+            self._failure = self._failure or error
         self._send(partial(self._writer.write_part, step, unobserved, ends_step=finished))
         self._queue.join()
         self._failed()
@@ -138,6 +128,7 @@ class Background:
             ending = layout.Ending(
                 parts, cut_short, never_called, (self._home / layout.SETUP).exists(), command
             )
+            ending.time = time.time() if (self._home / layout.START).exists() else 0.0
             write_document(self._home / layout.ENDING, ending)
         except (OSError, UnicodeError) as error:
             self._failure = self._failure or error

@@ -33,6 +33,10 @@ class Program:
     def check(self) -> None:
         """Raise if the program is not there, without running any of it."""
         if not self.is_module:
+            if self.target == "torchrun" and not os.path.exists(self.target):
+                raise MissingError(
+                    "put the launcher first: torchrun [OPTIONS] -m samerun record -o DIR SCRIPT"
+                )
             if not os.path.exists(self.target):
                 raise MissingError(f"the script {self.target} does not exist")
             archive = pkgutil.get_importer(os.path.abspath(self.target))
@@ -96,7 +100,7 @@ def launch(program: Program, recording: Recording) -> None:
 
 def record_call(function: Callable[[], Any], path: str) -> Any:
     """Record a component's function as a script would be, with its result as `output`."""
-    with record(path) as recording:
+    with record(path, per_rank=False) as recording:
         recording.leave_out_of_setup("git", "argv")
         after_import("torch", recording.watch_everything)
         result = function()

@@ -14,11 +14,12 @@ from samerun.comparison.pairing import Blindness, identity
 from samerun.comparison.result import Comparison, Mismatch
 from samerun.comparison.tolerance import Rule
 from samerun.errors import UsageError, warn
+from samerun.frameworks.ranks import Job
+from samerun.recording.reference import Counterpart
 from samerun.store.dtypes import Array
 from samerun.store.entry import Entry
 from samerun.store.globs import Globs
 from samerun.store.loose import holding
-from samerun.store.opening import open_run
 from samerun.store.run import RunFolder, Step
 
 
@@ -30,6 +31,7 @@ class LiveCheck:
         self,
         reference: Path,
         path: Path,
+        job: Job,
         *,
         exact: bool = False,
         rtol: float | None = None,
@@ -39,15 +41,16 @@ class LiveCheck:
         if path.resolve() in (reference.resolve(), *reference.resolve().parents):
             raise UsageError(f"{path} cannot be both the reference and the new run")
         self._rule, self._ignore = Rule(exact, rtol, atol), Globs(ignore)
-        self._reference, self._path = open_run(reference.absolute()), path.absolute()
+        self._reference, self._path = Counterpart(reference, job), path.absolute()
+        self._rank = job.rank
         self.mismatch: Mismatch | None = None
         self._excused: set[tuple[str, str | None, str]] = set()
         self._harmless: set[object] = set()
         self._load(0)
 
     def _load(self, step: int) -> None:
-        known = self._reference.has_step(0, step)
-        contents = self._reference.read_step(0, step) if known else Step()
+        known = self._reference.has_step(self._rank, step)
+        contents = self._reference.read_step(self._rank, step) if known else Step()
         self._step, self._blindness = step, Blindness(contents)
         self._waiting = {identity(entry): entry for entry in contents.entries}
         self._unexpected: set[object] = set()
@@ -93,9 +96,9 @@ class LiveCheck:
         return comparison
 
     def _compare(self, steps: range | None) -> Comparison:
-        candidate = RunFolder(self._path)
+        candidate = RunFolder(self._path, only=self._rank)
         if steps is not None:
-            candidate.cut_short = {0: "it was stopped at the first difference"}
+            candidate.cut_short = {self._rank: "it was stopped at the first difference"}
         return compare_lineup(
             Lineup(self._reference, candidate), self._rule, self._ignore, steps=steps
         )

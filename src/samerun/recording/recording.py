@@ -11,22 +11,21 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from samerun.errors import StateError, UsageError, warn
+from samerun.errors import StateError, UsageError
 from samerun.frameworks import tracing
 from samerun.frameworks.keras import KerasWatcher
 from samerun.frameworks.objects import ancestry
-from samerun.frameworks.sink import Site
-from samerun.frameworks.values import Gap, is_being_compiled, leaves, loaded_type
+from samerun.frameworks.ranks import Job, current_job
+from samerun.frameworks.values import is_being_compiled, leaves, loaded_type
 from samerun.recording import active
 from samerun.recording.background import Background
+from samerun.recording.collector import LOGGED, Collector
 from samerun.recording.inventory import Inventory
-from samerun.recording.leaves import logged_precision, mask
-from samerun.recording.numbering import Numbering
+from samerun.recording.leaves import logged_precision
 from samerun.recording.options import DEFAULT_BUDGET, Level, Options, parse_size, parse_steps
 from samerun.store import layout
-from samerun.store.capture import fill, storable
+from samerun.store.claiming import check_vacant, claim
 from samerun.store.description import ENVIRONMENT
-from samerun.store.entry import Entry, Kind, Unobserved
 from samerun.store.globs import Globs
 
 if TYPE_CHECKING:
@@ -36,9 +35,6 @@ if TYPE_CHECKING:
     from samerun.recording.replay import Replay
 
 M = TypeVar("M")
-
-_LOGGED = Site()
-_HOLE = "(not recorded)"
 
 
 def record(
@@ -53,6 +49,7 @@ def record(
     eager: bool = False,
     replay: str | os.PathLike[str] | None = None,
     against: str | os.PathLike[str] | None = None,
+    per_rank: bool = True,
     **tolerance: Any,
 ) -> Recording:
     """Return a recording into the folder `path`, to be used in a `with` block.
@@ -69,31 +66,34 @@ def record(
             have been recorded, so that a diff judges each module on its own error.
         against: Compare with this run while recording, and raise `Mismatch` at the first
             difference. `exact`, `rtol`, `atol` and `ignore` then mean what they do in `compare`.
+        per_rank: Where `RANK` and `WORLD_SIZE` are set, record this rank's part of the job's run.
+            With False, the run is this process's alone.
     """
     options = Options(level, parse_size(budget), parse_steps(steps), Globs(include), Globs(exclude))
-    layout.check_vacant(Path(path), overwrite)
+    job = current_job() if per_rank else Job()
+    check_vacant(Path(path), overwrite, job)
     live = None
     if against is not None:
         from samerun.recording.live import LiveCheck
 
-        live = LiveCheck(Path(against), Path(path), **tolerance)
+        live = LiveCheck(Path(against), Path(path), job, **tolerance)
     elif tolerance:
         raise UsageError(f"record takes no {', '.join(tolerance)}; tolerances go with against")
     script = None
     if replay is not None:
         from samerun.recording.replay import Replay
 
-        script = Replay(Path(replay), Path(path))
-    return Recording(Path(path), options, overwrite, eager, live, script)
+        script = Replay(Path(replay), Path(path), job)
+    return Recording(Path(path), options, overwrite, eager, live, script, job)
 
 
 def _deliver(name: str, precision: str | None, leaf: object) -> None:
     """A traced function outlives the recording that traced it, and logs into the one now active."""
     if active.current is not None:
-        active.current.add("value", _LOGGED, name, leaf, precision)
+        active.current.add("value", LOGGED, name, leaf, precision)
 
 
-class Recording:
+class Recording(Collector):
     """A run being recorded. `record` makes one."""
 
     def __init__(
@@ -104,29 +104,21 @@ class Recording:
         eager: bool,
         live: LiveCheck | None,
         replay: Replay | None,
+        job: Job = Job(),
     ) -> None:
+        super().__init__(path, options, live, replay)
         self.comparison: Comparison | None = None
         """With `against`, how the runs compare, once the recording has ended cleanly."""
         self.command: list[str] = []
         """The script and its arguments, under `samerun record`."""
-        self._live, self._replay = live, replay
-        self.path = path.absolute()
-        self._options, self._overwrite, self._eager = options, overwrite, eager
-        self.wants = options.wants
-        self._lock = threading.RLock()
-        self._background: Background | None = None
-        self._watcher: Watcher | None = None
-        self._keras: KerasWatcher | None = None
-        self._automatic = self._steps_itself = self._step_due = self._faulted = False
-        self._step = self._setup_step = 0
-        self._start_step()
+        self._overwrite, self._eager, self._job = overwrite, eager, job
 
     def __enter__(self) -> Self:
         if active.current is not None:
             raise StateError(f"{active.current.path} is being recorded; only one can be at a time")
         self._step = 0
         tracing.retrace()
-        home = layout.claim(self.path, self._overwrite, rank=0)
+        home = claim(self.path, self._overwrite, self._job)
         self._background = Background(home, self._options.budget)
         self._inventory = Inventory(self.path)
         if self._replay is not None:
@@ -264,109 +256,6 @@ class Recording:
             self._watcher.disown()
             self._watcher = None
 
-    # The rest serves the frameworks' watchers; see `Sink`.
-
-    def add(
-        self,
-        kind: Kind,
-        site: Site,
-        name: str,
-        leaf: object,
-        precision: str | None = None,
-        call: int = 0,
-        position: int | None = None,
-    ) -> None:
-        if not self.wants(name) and name != _HOLE:
-            return
-        entry = Entry(
-            kind=kind,
-            name=storable(name),
-            model=site.model,
-            module=site.module,
-            module_type=site.module_type,
-            caller=site.caller,
-            buffer=site.buffer,
-        )
-        array = fill(entry, leaf, precision)
-        mask(entry)
-        if self._replay is not None and self._replay.in_trial:
-            entry.call = call
-            self._replay.remember(entry, array)
-            return
-        with self._lock:
-            if self._background is not None:
-                entry.call = self._numbers.free_call((kind, site.model, entry.name), call)
-                entry.position = self.reserve() if position is None else position
-                self._used = True
-                if self._replay is not None:
-                    self._replay.annotate(entry, array)
-                suspect = self._live is not None and self._live.differs(self._step, entry, array)
-                keep = "all" if suspect else self._options.keep(self._step)
-                self._background.add(self._step, entry, array, keep)
-                if suspect and self._live is not None:
-                    self._write_setup()
-                    self._background.end_step(self._step, [], finished=False)
-                    self._live.confirm(self._step)
-
-    def reserve(self) -> int:
-        return self._numbers.next_position()
-
-    def unobserved(self, model: str, name: str, reason: Any) -> None:
-        self._unobserved[Unobserved(model, storable(name), reason)] = None
-
-    def root_called(self) -> None:
-        if self._step_due and not self._steps_itself:
-            self._end_step(finished=True)
-
-    def optimizer_stepped(self, optimizer: object) -> None:
-        self._step_due = self._automatic
-
-    def first_call(self, name: str, model: object, arguments: dict[str, Any]) -> None:
-        self._inventory.add_model(name, model, arguments)
-
-    def notice(self, role: str, obj: object) -> bool:
-        return self._background is not None and self._inventory.notice(role, obj)
-
-    def fault(self, error: Exception) -> None:
-        if self._live is not None and error is self._live.mismatch:
-            raise error
-        reason = f"{type(error).__name__}: {error}"
-        if not self._faulted:
-            self._faulted = True
-            warn(
-                f"part of step {self._step} could not be recorded, and will be unchecked: {reason}"
-            )
-        self.add("value", _LOGGED, _HOLE, Gap(reason))
-
-    def _start_step(self) -> None:
-        self._numbers = Numbering()
-        self._unobserved: dict[Unobserved, None] = {}
-        self._used = self._step_due = self._logged_in_graph = False
-
-    def _end_step(self, *, finished: bool, checked: bool = True) -> None:
-        if self._logged_in_graph:
-            self.add("value", _LOGGED, _HOLE, Gap("logged under fullgraph=True; use --eager"))
-        for watcher in self._watchers():
-            watcher.end_step()
-        with self._lock:
-            if self._background is not None:
-                # Less and less often, since a program may build something new in every step.
-                if self._inventory.changed and self._step >= 2 * self._setup_step:
-                    self._write_setup()
-                self._background.end_step(self._step, list(self._unobserved), finished=finished)
-                self._step += 1
-                self._start_step()
-                if checked and self._live is not None:
-                    self._live.end_step(self._step - 1)
-
-    def _write_setup(self) -> None:
-        assert self._background is not None
-        self._setup_step = self._step
-        try:
-            self._background.write_setup(self._inventory.setup())
-        except Exception as error:
-            warn(f"the setup of {self.path} could not be described: {error!r}")
-
     def _torch_watcher(self) -> Watcher:
         if self._watcher is None:
             from samerun.frameworks.torch.replaying import ReplayWatcher
@@ -378,9 +267,6 @@ class Recording:
                 self._watcher = ReplayWatcher(self, self._replay, eager=self._eager)
         self._watcher.roster.automatic = self._automatic
         return self._watcher
-
-    def _watchers(self) -> list[Watcher | KerasWatcher]:
-        return [watcher for watcher in (self._watcher, self._keras) if watcher is not None]
 
     def _stop_watching(self) -> None:
         for watcher in self._watchers():

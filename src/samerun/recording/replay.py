@@ -12,21 +12,22 @@ from msgspec import structs
 from samerun.comparison.estimate import distance
 from samerun.comparison.pairing import identity
 from samerun.errors import UsageError
+from samerun.frameworks.ranks import Job
+from samerun.recording.reference import Counterpart
 from samerun.store import dtypes
 from samerun.store.digest import summarise
 from samerun.store.dtypes import Array
 from samerun.store.entry import Entry
 from samerun.store.loose import Held
-from samerun.store.opening import open_run
 
 
 class Replay:
     """Serves the reference's tensors for the step that `step` gives."""
 
-    def __init__(self, reference: Path, path: Path) -> None:
+    def __init__(self, reference: Path, path: Path, job: Job) -> None:
         if path.resolve() == reference.resolve():
             raise UsageError(f"{path} cannot be both the reference and the new run")
-        self._run = open_run(reference.absolute())
+        self._run, self._rank = Counterpart(reference, job), job.rank
         outputs = (
             e for _, _, step in self._run.iter_steps() for e in step.entries if e.kind == "output"
         )
@@ -43,7 +44,11 @@ class Replay:
 
     def _current(self) -> dict[object, Entry]:
         if self._loaded != (step := self.step()):
-            entries = self._run.read_step(0, step).entries if self._run.has_step(0, step) else []
+            entries = (
+                self._run.read_step(self._rank, step).entries
+                if self._run.has_step(self._rank, step)
+                else []
+            )
             self._loaded, self._trials = step, {}
             self._entries = {identity(entry): entry for entry in entries}
         return self._entries
@@ -52,7 +57,7 @@ class Replay:
         """Raise if the reference's model of this name has a weight of another shape."""
         for name, shape in shapes.items():
             entry = self._current().get(("parameter", model, name, 0))
-            if entry is not None and entry.shape != shape:
+            if entry is not None and (entry.shard or entry).shape != shape:
                 raise UsageError(
                     f"{self._run.path} cannot be replayed: its {name} has shape "
                     f"{list(entry.shape)}, and this model's has {list(shape)}"

@@ -24,7 +24,7 @@ class Writer:
         self._home = home
         self.budget = Budget(home / "tensors", budget)
         self.parts = 0
-        self._index = 0
+        self._index, self._sharded = 0, False
         self._summaries: dict[tuple[str, str], Summary] = {}
         self._entries: list[Entry] = []
         self._wanted: list[tuple[Entry, str]] = []
@@ -81,6 +81,9 @@ class Writer:
             part.sketches = f"sketches-{self.parts:06d}.safetensors"
             sketches = {"sketches": np.frombuffer(self._sketches, np.uint8)}
             files[part.sketches] = write_tensors(tensors / part.sketches, sketches)
+        if not self._sharded and any(entry.shard for entry in self._entries):
+            self._sharded = True
+            write_document(self._home / layout.SHARDED, True)
         write_document(self._home / "steps" / layout.part_name(self.parts, step, self._index), part)
         self.parts += 1
         self._index = 0 if ends_step else self._index + 1

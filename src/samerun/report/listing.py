@@ -28,9 +28,10 @@ def render_listing(run: Run, steps: Container[int] | None, include: Globs) -> It
             rows.append(f"step {number}" + (f", rank {rank}" if len(run.steps) > 1 else ""))
             rows += _table(listed if steps is not None else listed[:_ENTRIES_SHOWN])
     total = len({number for numbers in run.steps.values() for number in numbers})
-    state = "complete" if run.complete else f"cut short, as {next(iter(run.cut_short.values()))}"
+    state = "complete" if run.complete else f"cut short, as {run.why_cut_short}"
     yield (
-        f"{plain(str(run.path))}: {count(total, 'step')}, "
+        f"{plain(str(run.path))}: "
+        f"{f'{run.world_size} ranks, ' * (run.world_size > 1)}{count(total, 'step')}, "
         f"{count(entries, 'entry', 'entries')}, {plain(state)}"
     )
     yield f"{full:,} in full ({size(held)} with repeats), {entries - full:,} as digests or gaps"
@@ -55,6 +56,8 @@ def _table(entries: list[Entry]) -> list[str]:
         model = f"{entry.model}: " if several and entry.model else ""
         name = plain(model + entry.name) + (f" (call {entry.call})" if entry.call else "")
         shape = f"{entry.dtype}{list(entry.shape)}" if entry.dtype else ""
+        if entry.shard and entry.shard.shape != entry.shape:
+            shape += f" at {list(entry.shard.offset)} of {list(entry.shard.shape)}"
         cells.append((entry.kind, name, shape, _contents(entry)))
     widths = [min(max(len(row[column]) for row in cells), 70) for column in range(3)]
     return ["  " + "  ".join(map(str.ljust, row, [*widths, 0])).rstrip() for row in cells]

@@ -22,6 +22,14 @@ def notes(comparison: Comparison) -> Iterator[str]:
     counts, findings = comparison.counts, comparison.findings
     for side, reason in comparison.cut_short.items():
         yield f"The {side} was cut short: {plain(reason)}."
+    if len(set(comparison.world_sizes.values())) > 1:
+        one, other = (comparison.world_sizes[side] for side in ("reference", "candidate"))
+        how = (
+            "Each is compared as one process."
+            if comparison.gathered
+            else "--gather compares each as one process."
+        )
+        yield f"The reference has {count(one, 'rank')} and the candidate {other:,}. {how}"
     if (
         counts["missing"]
         and counts["extra"]
@@ -86,7 +94,8 @@ def _next_move(comparison: Comparison, lead: Finding) -> Iterator[str]:
     # An update shows in the weights of the step after the one that made it.
     first = lead.step - bool(comparison.culprit and comparison.culprit.cause == "update")
     yield "This rests on digests. To see the elements, record that step of each run in full:"
-    for side, path in (("reference", comparison.reference), ("candidate", comparison.candidate)):
+    sides = [("reference", comparison.reference), ("candidate", comparison.candidate)]
+    for side, path in sides[: 1 if comparison.across_ranks else 2]:
         folder = f"{path}-step{lead.step}"
         if side in comparison.commands:
             words = [
@@ -98,7 +107,8 @@ def _next_move(comparison: Comparison, lead: Finding) -> Iterator[str]:
                 f"{first}:{lead.step + 1}",
                 *comparison.commands[side],
             ]
-            yield f"  {plain(shlex.join(words), 2000)}"
+            launcher = "torchrun ... -m " * (comparison.world_sizes.get(side, 1) > 1)
+            yield f"  {launcher}{plain(shlex.join(words), 2000)}"
         else:
             yield (
                 f"  samerun.record({plain(repr(folder), 2000)}, steps=range({first}, "

@@ -123,7 +123,7 @@ def _is_number(entry: Entry) -> bool:
 def _add_run(result: Overview, run: Run, contents: _Contents) -> None:
     steps = sorted({step for steps in run.steps.values() for step in steps})
     span = f", from {steps[0]:,} to {steps[-1]:,}" if steps and steps[0] else ""
-    reason = next(iter(run.cut_short.values()), "")
+    reason = run.why_cut_short or ""
     result.facts += [("Command", plain(shlex.join(run.command), 400))] if run.command else []
     result.facts += [
         ("State", "complete" if run.complete else f"cut short: {plain(reason)}"),

@@ -8,7 +8,7 @@ from samerun.comparison.result import DIFFERENCES, Comparison, Finding
 from samerun.report.notes import UNOBSERVED, notes
 from samerun.report.setup_text import shown, source_diff
 from samerun.report.text import explanation, faults, headline
-from samerun.report.wording import difference, entry_name, plain
+from samerun.report.wording import difference, entry_name, is_ranked, plain
 
 
 class ShownChange(NamedTuple):
@@ -63,7 +63,7 @@ def summarise(comparison: Comparison, rows: int, diff_lines: int) -> Summary:
     differences = [found for found in comparison.findings if found.status in DIFFERENCES]
     findings = differences or comparison.findings
     unchecked = [found for found in comparison.findings if found.status == "unchecked"]
-    ranked = any(found.rank for found in comparison.findings)
+    ranked = is_ranked(comparison)
     unobserved: list[tuple[str, str, str]] = [
         (plain(f"{u.model}: {u.name}" if u.name else u.model), UNOBSERVED[u.reason], u.run)
         for u in comparison.unobserved[:rows]
@@ -75,7 +75,10 @@ def summarise(comparison: Comparison, rows: int, diff_lines: int) -> Summary:
         plain(comparison.candidate),
         list(explanation(comparison)),
         list(faults(comparison)),
-        list(notes(comparison)),
+        [
+            *notes(comparison),
+            *["What follows the first difference was not compared."] * comparison.stopped,
+        ],
         {status: number for status, number in comparison.counts.items() if number},
         "Why, probably" if comparison.first else "The setup differs",
         list(_changes(comparison, rows, diff_lines)),

@@ -7,7 +7,16 @@ from collections.abc import Iterator
 from samerun.comparison.result import DIFFERENCES, Comparison, Culprit, Finding, Region
 from samerun.report.notes import notes
 from samerun.report.setup_text import render_changes, render_setup
-from samerun.report.wording import change, count, difference, entry_name, lead_of, plain, short
+from samerun.report.wording import (
+    change,
+    count,
+    difference,
+    entry_name,
+    is_ranked,
+    lead_of,
+    plain,
+    short,
+)
 from samerun.store.description import Setup
 
 _SHOWN = 5
@@ -40,7 +49,7 @@ def headline(comparison: Comparison) -> str:
     counts, culprit, lead = comparison.counts, comparison.culprit, lead_of(comparison)
     total = sum(counts.values())
     if lead is not None:
-        rank = f", rank {lead.rank}" if any(f.rank for f in comparison.findings) else ""
+        rank = f", rank {lead.rank}" if is_ranked(comparison) else ""
         start = f"DIFFERENT from step {lead.step}{rank}"
         if culprit is None:
             return f"{start}, in {entry_name(lead)}"
@@ -56,6 +65,8 @@ def headline(comparison: Comparison) -> str:
             "INCONCLUSIVE: no difference found, but the "
             f"{next(iter(comparison.cut_short))} was cut short"
         )
+    if len(set(comparison.world_sizes.values())) > 1 and not comparison.gathered:
+        return "INCONCLUSIVE: no difference found, but the runs have different numbers of ranks"
     if not total:
         return "INCONCLUSIVE: there was nothing to compare"
     unchecked = count(counts["unchecked"], "entry", "entries")
@@ -82,7 +93,10 @@ def explanation(comparison: Comparison) -> Iterator[str]:
         yield from _without_difference(comparison)
         return
     how = difference(lead)
-    yield f"{_story(culprit)}: {how}." if culprit else f"{how[0].upper()}{how[1:]}."
+    if comparison.across_ranks:
+        yield f"This replica's {entry_name(lead)} is not the others': {how}."
+    else:
+        yield f"{_story(culprit)}: {how}." if culprit else f"{how[0].upper()}{how[1:]}."
     if lead.index is not None and lead.reference and lead.candidate:
         values = change(lead.reference.value, lead.candidate.value)
         yield f"Worst at {list(lead.index)}: {values}" if lead.index else f"Value: {values}"
@@ -92,6 +106,11 @@ def explanation(comparison: Comparison) -> Iterator[str]:
         yield f"It matches once its axes are permuted by {list(hint.axes)}, which --rename can do."
     elif hint:
         yield f"It is the reference times a constant factor, {hint.factor:.5g}."
+    if comparison.across_ranks and culprit and culprit.cause == "update":
+        yield (
+            "They agreed before. Look for a skipped gradient sync, or "
+            f"another update, in step {lead.step - 1}."
+        )
     first = comparison.first
     if culprit and first and lead.status == "close":
         crossing = next(f for f in comparison.findings if f.status == "different")
@@ -171,6 +190,8 @@ def _without_difference(comparison: Comparison) -> Iterator[str]:
                 f"A fault with a relative error under {short(max(limits))} "
                 "could have passed as rounding."
             )
+    elif not any(comparison.counts.values()) and comparison.across_ranks:
+        yield "No two ranks hold the same weight of a watched model."
     elif not any(comparison.counts.values()):
         yield "Neither run has an entry. Call a torch module or samerun.log(), and check the globs."
 
@@ -196,7 +217,10 @@ def _others(comparison: Comparison) -> Iterator[str]:
     if rest:
         yield "Also" if lead else "Unchecked"
     for found in rest[:_SHOWN]:
-        yield f"  step {found.step}, {entry_name(found)}: {difference(found)}"
+        yield (
+            f"  step {found.step}{f', rank {found.rank}' * is_ranked(comparison)}, "
+            f"{entry_name(found)}: {difference(found)}"
+        )
     if len(rest) > _SHOWN:
         yield f"  and {len(rest) - _SHOWN:,} more; --json lists them all"
 
@@ -206,6 +230,11 @@ def _totals(comparison: Comparison) -> Iterator[str]:
     if lead := lead_of(comparison):
         after = counts - before - Counter([lead.status])
         close = f" and {before['close']:,} close" if before["close"] else ""
+        if comparison.stopped:
+            yield (
+                f"{before['identical']:,} identical{close} before it. The comparison stopped there."
+            )
+            return
         parts = [
             f"{before['identical']:,} identical{close} before it",
             f"{after['different']:,} differ after it",

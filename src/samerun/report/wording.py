@@ -57,6 +57,13 @@ def lead_of(comparison: Comparison) -> Finding | None:
     return comparison.culprit.finding if comparison.culprit else comparison.first
 
 
+def is_ranked(comparison: Comparison) -> bool:
+    """Whether a finding's rank is worth naming. In a gathered run, rank 0 stands for them all."""
+    if comparison.gathered:
+        return bool((lead := lead_of(comparison)) and lead.rank)
+    return max(comparison.world_sizes.values(), default=1) > 1
+
+
 def entry_name(found: Finding) -> str:
     """Name a finding's entry, as in "gradient of fc.output (call 1)"."""
     call = f" (call {found.call})" if found.call else ""

@@ -31,6 +31,7 @@ def surroundings() -> dict[str, Any]:
         name: secrets.MASK if secrets.is_secret(name, value) else secrets.mask_text(value)
         for name, value in sorted(os.environ.items())
         if name.startswith(_VARIABLES)
+        and not name.startswith("TORCHELASTIC_")  # new at each launch
     }
     return {
         "packages": _packages(),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -55,12 +55,20 @@ def file_hash(path: Path) -> str:
     if not path.exists():
         return "<unread: there is no such file>"
     digest = xxhash.xxh3_128()
-    for file in sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]:
+    for file in filter(Path.is_file, walk(path)):
         digest.update(os.fsencode(file.relative_to(path)))
         with file.open("rb") as stream:
             while block := stream.read(2**22):
                 digest.update(block)
     return digest.hexdigest()
+
+
+def walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Yield `path` and all that lies below it, through links to folders too."""
+    yield path
+    if path.is_dir() and (real := path.resolve()) not in above:
+        for child in sorted(path.iterdir()):
+            yield from walk(child, (*above, real))
 
 
 class _Origin:

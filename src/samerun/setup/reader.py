@@ -218,7 +218,8 @@ class Reader:
     def _module_tree(self, root: Any) -> Node:
         """Read a torch model. Its modules count against neither the depth nor the budget."""
         fresh = [m for m in objects.module_tree(root) if id(m) not in self._nodes]
-        nodes = [self.node(m, type(m).__name__, qualified(type(m)), "model") for m in fresh]
+        classes = zip(fresh, map(objects.module_class, fresh), strict=True)
+        nodes = [self.node(m, cls.__name__, qualified(cls), "model") for m, cls in classes]
         counted: set[int] = set()
         for module, node in zip(fresh, nodes, strict=True):
             node.parameters = objects.count_parameters(module, counted)

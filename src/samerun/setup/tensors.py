@@ -26,6 +26,10 @@ def read_tensor(reader: Reader, tensor: Any) -> Node:
     shape = [int(length) for length in tensor.shape]
     size = math.prod(shape)
     node.arguments = {"shape": shape, "dtype": objects.dtype_name(tensor)}
+    if values.is_distributed(tensor):  # indexing it would start a collective
+        tensor = tensor._local_tensor
+        size = math.prod(shape := list(tensor.shape))
+        node.arguments["local_shape"] = shape
     try:
         if node.arguments["dtype"] == "object":
             node.arguments["values"] = reader.read(tensor.reshape(-1).tolist())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -12,6 +13,7 @@ from typing import Any, cast
 from samerun.errors import FormatError, MissingError, UsageError, warn
 from samerun.frameworks import objects
 from samerun.frameworks.randomness import GlobalRandomness
+from samerun.frameworks.ranks import Job, current_job
 from samerun.recording import active
 from samerun.setup.changes import changes, is_progress
 from samerun.setup.describe import describe_all
@@ -20,17 +22,22 @@ from samerun.setup.traceable import is_traceable
 from samerun.state.encoding import Encoder
 from samerun.state.restoring import MisfitError, Plan
 from samerun.store import checkpoints
+from samerun.store.checkpoint_sets import SetWriter, finished_sets, withdraw
 from samerun.store.description import Setup, storable
+from samerun.store.layout import rank_folders
 
 RANDOM = "global_random"
 _CHANGES_SHOWN = 8
+_RANKS_VERIFIED = 8
+"""Up to this many ranks check each other's files too, so that all fall back to the same step."""
 
 
 class Checkpoint:
     """Named objects that are saved together, and restored in place.
 
     The global random states of Python, NumPy and torch are always among them. The last `keep`
-    checkpoints stay in the folder `path`.
+    checkpoints stay in the folder `path`. Where `RANK` and `WORLD_SIZE` are set, each rank saves
+    its own members, and a step counts once all have; `per_rank=False` turns that off.
     """
 
     def __init__(
@@ -40,10 +47,13 @@ class Checkpoint:
         *,
         keep: int = 2,
         background: bool = False,
+        per_rank: bool = True,
         **members: Any,
     ) -> None:
         if not isinstance(keep, int) or keep < 1:
             raise UsageError(f"keep must be 1 or more, not {keep!r}")
+        if not isinstance(per_rank, bool):  # a member that has this name
+            members, per_rank = {"per_rank": per_rank, **members}, True
         if RANDOM in members:
             raise UsageError(f"the name {RANDOM} is taken; choose another")
         for name, member in members.items():
@@ -52,7 +62,9 @@ class Checkpoint:
                     f"{name} is a {type(member).__name__}, which cannot "
                     "change in place. Put it in a dict"
                 )
-        self.path, self._keep, self._background = Path(path).absolute(), keep, background
+        self.path, self._background = Path(path).absolute(), background
+        self._job = current_job() if per_rank else Job()
+        self._writer = SetWriter(self.path, self._job, keep)
         checkpoints.check_folder(self.path)
         # Last, since restoring the others may draw random numbers.
         self._members = {**members, RANDOM: GlobalRandomness()}
@@ -64,8 +76,7 @@ class Checkpoint:
     def steps(self) -> list[int]:
         """The steps that can be restored, the latest saved last."""
         self.wait()
-        saves = checkpoints.list_saves(self.path) if checkpoints.check_folder(self.path) else []
-        return [step for step, _ in reversed(saves)]
+        return list(dict.fromkeys(one.step for one in finished_sets(self.path)))[::-1]
 
     def save(self, step: int, *, background: bool | None = None) -> None:
         """Save the members, with `step` as the next step to run.
@@ -84,10 +95,10 @@ class Checkpoint:
                     f"{path} is over 1 MB and is left out of the "
                     "checkpoint. Whitelist or blacklist it"
                 )
-        saved = checkpoints.Saved(members, [], self._setup, self._describe("optimizer"))
-        write = partial(
-            checkpoints.write_checkpoint, self.path, operator.index(step), saved, keep=self._keep
+        saved = checkpoints.Saved(
+            members, [], self._setup, self._describe("optimizer"), encoder.shards
         )
+        write = partial(self._writer.write, operator.index(step), saved)
         if not (self._background if background is None else background):
             write(encoder.tensors)
             return
@@ -111,9 +122,15 @@ class Checkpoint:
         if step is not None and step not in self.steps:
             raise MissingError(f"{self.path} has no step {step}; it has {self.steps}")
         if not self.steps:
+            if self.path.is_dir() and (ranks := len(rank_folders(self.path))):
+                warn(
+                    f"{self.path} has saves from {ranks} of the ranks, "
+                    "but no step that all have finished. "
+                    "If one rank saves for all of them, pass per_rank=False."
+                )
             return None
-        with checkpoints.locked(self.path, writing=False):
-            step, file = self._latest_intact(step)
+        with ExitStack() as locks:
+            step, file = self._latest_intact(step, locks)
             drift = self._drift(file.saved)
             randomness = self._members[RANDOM].state_dict()
             try:
@@ -135,20 +152,37 @@ class Checkpoint:
                 f"the setup has changed since step {step} was saved, and saved "
                 f"state wins (saved -> now):\n  {listed}"
             )
+        self._writer.restored(step)
         if active.current is not None:
             active.current.resume(step, plan.restored)
         return step
 
-    def _latest_intact(self, wanted: int | None) -> tuple[int, checkpoints.CheckpointFile]:
+    def _latest_intact(
+        self, wanted: int | None, locks: ExitStack
+    ) -> tuple[int, checkpoints.CheckpointFile]:
         damage: list[FormatError] = []
-        for step, path in checkpoints.list_saves(self.path):
-            if wanted in (None, step):
+        for folder in (self.path, self.path / f"rank-{self._job.rank}"):
+            locks.enter_context(checkpoints.locked(folder, writing=False))
+        for one in finished_sets(self.path):
+            if wanted in (None, step := one.step):
+                own = one.paths.get(self._job.rank) or next(iter(one.paths.values()))
+                few = len(one.paths) <= _RANKS_VERIFIED
                 try:
-                    file = checkpoints.CheckpointFile(path)
-                    file.verify()
+                    for path in [*(p for p in one.paths.values() if few and p != own), own]:
+                        (file := checkpoints.CheckpointFile(path)).verify()
                 except FormatError as error:
+                    if not few:
+                        withdraw(own)
+                        raise FormatError(
+                            f"{error}. Step {step} no longer counts; start the job again."
+                        ) from None
                     damage.append(error)
                     continue
+                if len(one.paths) not in (1, self._job.world_size):
+                    warn(
+                        f"step {step} was saved by {len(one.paths)} ranks, and this job has "
+                        f"{self._job.world_size}. It cannot go on bit for bit."
+                    )
                 if damage:
                     warn(
                         f"falling back to step {step}, as the latest "

@@ -16,9 +16,10 @@ from samerun.frameworks import objects, randomness, values, variables
 from samerun.setup.introspection import stored_attributes
 from samerun.setup.traceable import attribute_lists, is_traceable
 from samerun.store import dtypes
-from samerun.store.capture import storable
+from samerun.store.capture import own_part, storable
 from samerun.store.checkpoints import State, Tagged
 from samerun.store.dtypes import Array
+from samerun.store.entry import Shard
 
 ATTRIBUTE_BYTES = 2**20
 """A traceable object's attribute above this size is left out unless it is whitelisted."""
@@ -66,6 +67,7 @@ class Encoder:
 
     def __init__(self) -> None:
         self.tensors: list[Callable[[], Array]] = []
+        self.shards: dict[int, Shard] = {}
         self.size = 0
         self.left_out: list[str] = []
         self._open: list[int] = []
@@ -149,7 +151,10 @@ class Encoder:
 
     def _tensor(self, tensor: Any, path: str) -> Tagged:
         scalar = not objects.is_tensor(type(tensor))
+        tensor, shard = own_part(tensor)
         try:
+            if isinstance(tensor, values.Gap):
+                raise TypeError(tensor.reason)
             if "numpy.MaskedArray" in objects.ancestry(type(tensor)):
                 raise TypeError("a masked array cannot be restored")
             origin = ["scalar"] if scalar else variables.origin(tensor)
@@ -162,6 +167,8 @@ class Encoder:
             self.size += math.prod(tensor.shape) * item.itemsize
         except (TypeError, ValueError, RuntimeError) as error:
             raise NotRestorableError(f"{path} cannot be kept: {error}") from None
+        if shard is not None:
+            self.shards[len(self.tensors)] = shard
         self.tensors.append(partial(values.to_array, tensor))
         return Tagged("tensor", note=[len(self.tensors) - 1, *origin])
 
@@ -207,5 +214,7 @@ class Encoder:
             if required:
                 raise
         self.size = size
+        for number in range(count, len(self.tensors)):
+            self.shards.pop(number, None)
         del self.tensors[count:]
         return []

@@ -15,8 +15,10 @@ from typing import Any
 
 from samerun.errors import FormatError, UsageError
 from samerun.frameworks import objects, randomness, variables
+from samerun.frameworks.values import is_distributed
 from samerun.setup.introspection import stored_attributes
 from samerun.state.encoding import MAPPINGS, SEQUENCES, has_state_dict, module_state
+from samerun.store.capture import own_part
 from samerun.store.checkpoints import CheckpointFile, State, Tagged
 
 ABSENT: Any = object()
@@ -81,6 +83,12 @@ class Plan:
             return _ATOMS[tag](state.note)
         if tag == "path":
             return Path(self._only(state, path))
+        if (
+            tag == "tensor"
+            and self._file.stored(state)
+            and (self._file.shard(state) or (not fresh and is_distributed(live)))
+        ):
+            return self._shard(state, live, path, fresh)
         if tag == "tensor":
             return self._tensor(state, ABSENT if fresh else live, path)
         if tag in MAPPINGS:
@@ -147,6 +155,31 @@ class Plan:
                 )
         return variables.make(self._file.view(stored), *state.note[1:])
 
+    def _shard(self, state: Tagged, live: Any, path: str, fresh: bool) -> Any:
+        """A part of a DTensor goes back only where this rank holds that same part."""
+        stored, saved, (local, now) = (
+            self._file.stored(state),
+            self._file.shard(state),
+            own_part(live),
+        )
+        if saved != now or tuple(local.shape) != stored.shape:
+            was, held = (
+                f"the part at {list(s.offset)} of {list(s.shape)}, "
+                f"placed as {', '.join(s.placements)}"
+                if s
+                else "a whole tensor"
+                for s in (saved, now)
+            )
+            raise MisfitError(
+                f"{path} was saved as {was}, and now is {held}; use the same ranks and placements"
+            )
+        if not fresh:
+            self._tensor(state, local, path)
+            return live
+        from samerun.frameworks.torch.sharding import placed_like
+
+        return placed_like(live, variables.make(self._file.view(stored), "torch", "cpu"))
+
     def _mapping(self, state: Tagged, live: Any, path: str, fresh: bool) -> Any:
         pattern = live if isinstance(live, MutableMapping) else {}
         items = {}
@@ -209,9 +242,21 @@ class Plan:
         loaded, checked = copy.copy(current), True
         for key, part in parts.items():
             now = current[keys[key]]
+            tensor = isinstance(part, Tagged) and part.tag == "tensor" and self._file.stored(part)
             if (
+                tensor
+                and isinstance(part, Tagged)
+                and (self._file.shard(part) or is_distributed(now))
+            ):
+                if tensor.dtype != objects.dtype_name(now):
+                    raise MisfitError(
+                        f"{path}.{key} was saved as {tensor.dtype}, and "
+                        f"now is {objects.dtype_name(now)}"
+                    )
+                loaded[keys[key]] = self._shard(part, now, f"{path}.{key}", fresh=True)
+            elif (
                 isinstance(part, Tagged)
-                and part.tag == "tensor"
+                and tensor
                 and objects.is_tensor(type(now))
                 and not key.endswith("_extra_state")
             ):
@@ -251,14 +296,14 @@ class Plan:
     def _object(self, state: Tagged, live: Any, path: str) -> None:
         if state.parts and state.parts[0][0] == "" and has_state_dict(live):
             names, current = objects.ancestry(type(live)), live.state_dict()
-            loaded = self._only(state, path, current)
             if "torch.Optimizer" in names:
-                from samerun.frameworks.torch.state import optimizer_mismatch
+                from samerun.frameworks.torch.state import optimizer_mismatch, optimizer_pattern
 
+                loaded = self._only(state, path, optimizer_pattern(live, current))
                 if problem := optimizer_mismatch(live, loaded):
                     raise MisfitError(f"{path}.{problem}")
             else:  # an optimizer replaces its state, where others may write into theirs
-                current = copy.deepcopy(current)
+                loaded, current = self._only(state, path, current), copy.deepcopy(current)
             self._loads.append(
                 (
                     path,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from samerun.frameworks import values
 from samerun.frameworks.precision import coarser
-from samerun.store.entry import Entry
+from samerun.store.entry import Entry, Shard
 
 if TYPE_CHECKING:
     from samerun.store.dtypes import Array
@@ -17,6 +17,21 @@ if TYPE_CHECKING:
 def storable(text: str) -> str:
     """Escape lone surrogates, as in an undecodable file name, which JSON cannot hold."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def own_part(leaf: Any) -> tuple[Any, Shard | None]:
+    """Return what this rank holds of a leaf and, for a DTensor, where that lies."""
+    if not values.is_distributed(leaf):
+        return leaf, None
+    from samerun.frameworks.torch.sharding import local_part
+    from samerun.frameworks.torch.tensors import unnoticed
+
+    try:
+        with unnoticed():
+            local, placement = local_part(leaf)
+    except Exception as error:
+        return values.Gap(f"{type(error).__name__}: {error}"), None
+    return local, Shard(**placement)
 
 
 def fill(entry: Entry, leaf: Any, precision: str | None = None) -> Array | None:

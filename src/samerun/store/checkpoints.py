@@ -5,10 +5,10 @@ from __future__ import annotations
 import fcntl
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,8 +21,7 @@ from samerun.store.description import Setup
 from samerun.store.digest import content_hash, verified
 from samerun.store.documents import TEMPORARY_SUFFIX, read_document, write_document
 from samerun.store.dtypes import Array
-from samerun.store.entry import Entry, FileName, Shape
-from samerun.store.loose import Held, LooseRun, leaf_entry
+from samerun.store.entry import FileName, Shape, Shard
 from samerun.store.tensor_files import TensorFile, write_tensors
 
 KIND = "checkpoint"
@@ -62,6 +61,8 @@ class Saved(msgspec.Struct):
     """The members when the `Checkpoint` was made."""
     optimizers: Setup = msgspec.field(default_factory=Setup)
     """The optimizers when it was saved."""
+    shards: dict[int, Shard] = {}
+    """For each of `tensors` that is a rank's part of a DTensor, where it lies."""
 
 
 def list_saves(folder: Path) -> list[tuple[int, Path]]:
@@ -95,15 +96,27 @@ def locked(folder: Path, *, writing: bool) -> Iterator[None]:
             fcntl.flock(file, fcntl.LOCK_UN)
 
 
+def mark_folder(folder: Path) -> None:
+    """Make `folder` one of checkpoints, if it is not yet."""
+    if not check_folder(folder):
+        layout.write_manifest(folder, KIND)
+        sync(folder / layout.MANIFEST)
+
+
 def write_checkpoint(
-    folder: Path, step: int, saved: Saved, tensors: Sequence[Any], keep: int
+    folder: Path,
+    step: int,
+    saved: Saved,
+    tensors: Sequence[Any],
+    retain: Callable[[list[tuple[int, Path]]], list[Path]],
 ) -> None:
-    """Add a checkpoint, and only then drop the oldest. `tensors` are functions that give arrays."""
+    """Add a checkpoint, and only then drop those that `retain` leaves out of the list of all.
+
+    `tensors` are functions that give arrays.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder, writing=True):
-        if not check_folder(folder):
-            layout.write_manifest(folder, KIND)
-            _sync(folder / layout.MANIFEST)
+        mark_folder(folder)
         (folder / "tensors").mkdir(exist_ok=True)
         older = list_saves(folder)
         number = int(older[0][1].name.partition("-")[0]) + 1 if older else 0
@@ -114,8 +127,8 @@ def write_checkpoint(
             path = folder / f"{number:08d}-step{step}.json"
             write_document(path, saved)
             for written in (path, folder):
-                _sync(written)
-            kept = [other for other_step, other in older if other_step != step][: keep - 1]
+                sync(written)
+            kept = retain([(step, path), *older])
             for _, other in older:
                 if other not in kept:
                     other.unlink()
@@ -137,7 +150,7 @@ def _write_tensors(folder: Path, pack_name: str, tensors: Sequence[Any]) -> list
             name = f"{hash}.safetensors"
             if claimed.setdefault(hash, number) == number and not _is_intact(folder / name, hash):
                 write_tensors(folder / name, {hash: array})
-                _sync(folder / name)
+                sync(folder / name)
         return Stored(dtypes.name_of(array.dtype), array.shape, hash, name)
 
     # While one thread waits for the disk, another hashes or writes.
@@ -151,7 +164,7 @@ def _write_tensors(folder: Path, pack_name: str, tensors: Sequence[Any]) -> list
     stored += map(store, range(len(stored), len(tensors)))
     write_tensors(folder / pack_name, pack)
     for written in (folder / pack_name, folder):
-        _sync(written)
+        sync(written)
     return stored
 
 
@@ -163,7 +176,8 @@ def _is_intact(path: Path, hash: str) -> bool:
         return False
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of files, is on the device."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -197,6 +211,10 @@ class CheckpointFile:
         if not (isinstance(number, int) and 0 <= number < len(self.saved.tensors)):
             raise FormatError(f"{self.path} is damaged: it names a tensor that it does not list")
         return self.saved.tensors[number]
+
+    def shard(self, state: Tagged) -> Shard | None:
+        """Return where that tensor lies in a larger one, if it is a part."""
+        return self.saved.shards.get(state.note[0])
 
     def view(self, stored: Stored) -> Array:
         """Return a tensor, mapped and read-only."""
@@ -234,31 +252,3 @@ class CheckpointFile:
         tensors = [(n, s) for n, s in self.leaves() if isinstance(s, Tagged) and s.tag == "tensor"]
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(check, tensors))
-
-
-class CheckpointRun(LooseRun):
-    """A checkpoint as named values, for `diff` and `show`. A folder stands for its latest."""
-
-    def __init__(self, path: Path) -> None:
-        folder = path if path.is_dir() else path.parent
-        layout.check_manifest(folder, KIND)
-        if path.is_dir() and not list_saves(path):
-            raise FormatError(f"{path} holds no finished checkpoint")
-        self._file = file = CheckpointFile(list_saves(path)[0][1] if path.is_dir() else path)
-        file.verify()
-        super().__init__(file.path, (self._entry(name, state) for name, state in file.leaves()))
-
-    @property
-    def setup(self) -> Setup:
-        return self._file.saved.setup
-
-    def _entry(self, name: str, state: State) -> Entry:
-        if not isinstance(state, Tagged):
-            return leaf_entry(name, state)
-        if state.tag != "tensor":
-            return leaf_entry(
-                name, state.tag if state.note is None else f"{state.tag} {state.note}"
-            )
-        stored = self._file.stored(state)
-        source = Held(partial(self._file.view, stored))
-        return Entry(kind="value", name=name, dtype=stored.dtype, shape=stored.shape, source=source)

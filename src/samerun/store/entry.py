@@ -39,6 +39,20 @@ class Digest(Struct, frozen=True, omit_defaults=True, gc=False):
         return max(abs(self.low), abs(self.high))
 
 
+class Shard(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Where a rank's part of a DTensor lies in the whole, which has `shape`.
+
+    A partial placement makes the part one of `terms` that `reduction` combines.
+    """
+
+    shape: Shape
+    offset: Shape
+    placements: tuple[str, ...] = ()
+    term: Count = 0
+    terms: Count = 1
+    reduction: str = ""
+
+
 class Source(Protocol):
     """Where an entry's data lies."""
 
@@ -70,6 +84,8 @@ class Entry(Struct, omit_defaults=True, kw_only=True, gc=False):
     buffer: bool = False
     dtype: str | None = None
     shape: Shape = ()
+    shard: Shard | None = None
+    """Set where the tensor is this rank's part of a larger one."""
     precision: str | None = None
     """The coarsest dtype that fed the value, where that is coarser than its own."""
     rounding: float | None = None

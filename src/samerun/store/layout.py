@@ -1,17 +1,21 @@
 """The run folder's names and documents. docs/format.md describes them for other readers."""
 
+import os
 import re
-import shutil
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
-from samerun.errors import FormatError, MissingError, OccupiedError
+from samerun.errors import FormatError, MissingError
+from samerun.frameworks.ranks import MAX_RANKS
 from samerun.store.documents import read_json, replacing
 from samerun.store.entry import Count, Entry, FileName, Unobserved
 
 FORMAT_VERSION = 1
 MANIFEST = "samerun.json"
+START = "start.json"
+SHARDED = "sharded.json"
 ENDING = "end.json"
 SETUP = "setup.json"
 REPLAY = "replay.json"
@@ -39,6 +43,15 @@ class Part(msgspec.Struct, omit_defaults=True):
     ends_step: bool = False
 
 
+class Start(msgspec.Struct, frozen=True):
+    """Which job a rank's folder is from. A single process writes none."""
+
+    world_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)] = 1
+    launch: str = ""
+    generation: Count = 0
+    time: float = 0.0
+
+
 class Ending(msgspec.Struct, omit_defaults=True):
     """Written last. `cut_short` is the reason where the program did not finish cleanly."""
 
@@ -48,6 +61,8 @@ class Ending(msgspec.Struct, omit_defaults=True):
     has_setup: bool = False
     command: list[str] = []
     """What followed `samerun record` and its options, if that made the run."""
+    time: float = 0.0
+    """Set by the ranks of a job, to be held against their `Start`."""
 
 
 def part_name(number: int, step: int, index: int) -> str:
@@ -77,36 +92,7 @@ def write_manifest(folder: Path, kind: str) -> None:
         temporary.write_bytes(msgspec.json.encode(Manifest(FORMAT_VERSION, kind)) + b"\n")
 
 
-def check_vacant(folder: Path, overwrite: bool) -> None:
-    """Raise unless a run may be recorded into `folder`."""
-    if folder.exists() and not folder.is_dir():
-        raise OccupiedError(f"{folder} is a file; a run needs a folder")
-    if not folder.exists() or not any(folder.iterdir()):
-        return
-    try:
-        check_manifest(folder, "run")
-    except FormatError as error:
-        raise OccupiedError(f"{folder} is not empty and will not be replaced: {error}") from None
-    if not overwrite:
-        raise OccupiedError(
-            f"{folder} is not empty: it holds a run. Pass --overwrite "
-            "(overwrite=True) to replace it."
-        )
-
-
-def claim(folder: Path, overwrite: bool, rank: int) -> Path:
-    """Make `folder` an empty run, and return the rank's folder. Other files in it are left."""
-    check_vacant(folder, overwrite)
-    folder.mkdir(parents=True, exist_ok=True)
-    for child in folder.iterdir():
-        if RANK_FOLDER.fullmatch(child.name):
-            shutil.rmtree(child)
-    write_manifest(folder, "run")
-    home = folder / f"rank-{rank}"
-    try:
-        home.mkdir()
-    except FileExistsError:
-        raise OccupiedError(f"{folder} is being recorded by another process") from None
-    (home / "steps").mkdir()
-    (home / "tensors").mkdir()
-    return home
+def rank_folders(folder: Path) -> dict[int, Path]:
+    """Return the folder of each rank that has one, in order."""
+    matches = filter(None, map(RANK_FOLDER.fullmatch, os.listdir(folder)))
+    return dict(sorted((int(match[1]), folder / match[0]) for match in matches))

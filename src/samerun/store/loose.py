@@ -13,7 +13,7 @@ from msgspec import structs
 
 from samerun.frameworks import values
 from samerun.store import dtypes
-from samerun.store.capture import fill, storable
+from samerun.store.capture import fill, own_part, storable
 from samerun.store.digest import content_hash, summarise
 from samerun.store.dtypes import Array
 from samerun.store.entry import Entry, Kind
@@ -69,7 +69,8 @@ def with_digest(entry: Entry) -> Entry:
 
 def leaf_entry(name: str, leaf: Any, kind: Kind = "value", precision: str | None = None) -> Entry:
     """Return the entry of a leaf, which is not copied."""
-    entry = Entry(kind=kind, name=storable(name))
+    leaf, shard = own_part(leaf)
+    entry = Entry(kind=kind, name=storable(name), shard=shard)
     array = fill(entry, leaf, precision)
     return entry if array is None else holding(entry, array)
 

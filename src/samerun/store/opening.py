@@ -5,6 +5,7 @@ from pathlib import Path
 
 from samerun.errors import FormatError, MissingError
 from samerun.store import checkpoints, layout
+from samerun.store.checkpoint_run import CheckpointRun
 from samerun.store.documents import read_json
 from samerun.store.readers import archives, dumps, weights
 from samerun.store.run import Run, RunFolder
@@ -31,12 +32,12 @@ def open_run(path: RunLike) -> Run:
     if path.is_dir():
         if (path / layout.MANIFEST).exists():
             kind = read_json(path / layout.MANIFEST, layout.Manifest).kind
-            return checkpoints.CheckpointRun(path) if kind == checkpoints.KIND else RunFolder(path)
+            return CheckpointRun(path) if kind == checkpoints.KIND else RunFolder(path)
         if found := dumps.find_dumps(path):
             return dumps.DumpFolder(path, found)
         return weights.read_folder(path) or RunFolder(path)
     if checkpoints.SAVE_FILE.fullmatch(path.name):
-        return checkpoints.CheckpointRun(path)
+        return CheckpointRun(path)
     if path.is_file() and path.suffix.lower() in _BY_SUFFIX:
         return _BY_SUFFIX[path.suffix.lower()](path)
     kinds = ", ".join(suffix for suffix in _BY_SUFFIX if suffix != ".json")

@@ -7,12 +7,15 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from operator import attrgetter
 from pathlib import Path
+from typing import Any, TypeVar
 
 from samerun.errors import FormatError
+from samerun.frameworks.ranks import MAX_RANKS
 from samerun.store import dtypes, layout
+from samerun.store.claiming import leftovers
 from samerun.store.description import Setup
 from samerun.store.digest import sketch_dtype, summarise
 from samerun.store.documents import read_document
@@ -20,7 +23,13 @@ from samerun.store.dtypes import Array
 from samerun.store.entry import Entry, Unobserved
 from samerun.store.tensor_files import TensorFile
 
+T = TypeVar("T")
+
 _OPEN_FILES = 16
+_FACTS = (
+    "path", "steps", "cut_short", "never_called", "replayed", "start", "command", "flat",
+    "nameless", "world_size", "sharded",
+)  # fmt: skip
 
 
 @dataclass
@@ -51,6 +60,10 @@ class Run(ABC):
     flat = False
     """Whether it is only named values, as a file is, with no steps or kinds."""
     nameless = False
+    world_size = 1
+    """How many ranks the job had, whether or not each left data."""
+    sharded = False
+    """Whether some of its entries are parts of DTensors."""
     later_steps = 0
     """Where this is the first step of a run that is compared with a file: how many follow."""
 
@@ -66,13 +79,27 @@ class Run(ABC):
 
     @property
     def setup(self) -> Setup:
-        """What the run built, and its environment."""
+        """What the run built, and its environment. Of several ranks, the lowest one's."""
+        return self.setup_of(min(self.steps, default=0))
+
+    def setup_of(self, rank: int) -> Setup:
+        """Return what one rank built."""
         return Setup()
 
     @property
     def complete(self) -> bool:
         """False if the run was killed, failed, or is still being written."""
         return not self.cut_short
+
+    @property
+    def why_cut_short(self) -> str | None:
+        """The first reason in `cut_short`, with the ranks that it holds for."""
+        reason = next(iter(self.cut_short.values()), None)
+        if reason is None or self.world_size == 1:
+            return reason
+        ranks = [str(rank) for rank, own in self.cut_short.items() if own == reason]
+        listed = ", ".join(ranks[:5] + ["..."] * (len(ranks) > 5))
+        return f"{reason} (rank{'s' * (len(ranks) > 1)} {listed} of {self.world_size})"
 
     def iter_steps(self) -> Iterator[tuple[int, int, Step]]:
         """Yield `(step, rank, contents)` in order, holding one step in memory at a time."""
@@ -94,59 +121,92 @@ class Run(ABC):
         return f"Run({str(self.path)!r}, complete={self.complete})"
 
 
-class RunFolder(Run):
-    """A run that samerun recorded."""
+class RunView(Run):
+    """Another run, with its facts, for a subclass to show in another way."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        for name in _FACTS:
+            setattr(self, name, getattr(run, name))
+
+    def setup_of(self, rank: int) -> Setup:
+        return self.run.setup_of(rank)
+
+
+class RunFolder(Run):
+    """A run that samerun recorded or, with `only`, one of its ranks."""
+
+    def __init__(self, path: Path, only: int | None = None) -> None:
         layout.check_manifest(path, "run")
         self.path, self.steps, self.cut_short = path, {}, {}
-        self._parts: dict[tuple[int, int], list[Path]] = {}
-        self._setups: dict[int, Path] = {}
+        self._parts: dict[tuple[int, int], list[str]] = {}
+        self._homes = layout.rank_folders(path.absolute())
+        self._described: list[int] = []
         self._open = lru_cache(_OPEN_FILES)(_open_tensors)
-        for home in sorted(path.absolute().iterdir()):
-            if match := layout.RANK_FOLDER.fullmatch(home.name):
-                self._list_rank(int(match[1]), home)
-        if not self.steps:
-            self.steps[0], self.cut_short[0] = [], "it holds no data"
+        self._read_setup = lru_cache(2)(partial(read_document, schema=Setup))
+        homes = {rank: home for rank, home in self._homes.items() if only in (None, rank)}
+        # Endings are read first, so a run that finishes meanwhile does not look damaged.
+        endings = {r: _optional(home / layout.ENDING, layout.Ending) for r, home in homes.items()}
+        starts = {r: _optional(home / layout.START, layout.Start) for r, home in homes.items()}
+        stale = self._find_job(starts, {rank: end.time for rank, end in endings.items() if end})
+        for rank in range(self.world_size) if only is None else [only]:
+            if rank in stale or rank not in homes:
+                self.steps[rank] = []
+                self.cut_short[rank] = (
+                    "its folder is from an earlier job" if rank in stale else "it holds no data"
+                )
+            else:
+                self._list_rank(rank, homes[rank], endings[rank])
 
-    def _list_rank(self, rank: int, home: Path) -> None:
-        # The ending is read first, so a run that finishes meanwhile does not look damaged.
-        ending = None
-        if (home / layout.ENDING).exists():
-            ending = read_document(home / layout.ENDING, layout.Ending)
-            self.never_called += tuple(ending.never_called)
-            self.command = tuple(ending.command)
+    def _find_job(self, starts: dict[int, layout.Start | None], ends: dict[int, float]) -> set[int]:
+        """Set the world size, and return the ranks that do not belong."""
+        if not any(starts.values()):
+            if (highest := max(starts, default=0)) >= MAX_RANKS:
+                raise FormatError(f"{self.path} has a rank beyond the limit of {MAX_RANKS:,}")
+            self.world_size = highest + 1
+            return set()
+        known = {rank: start or layout.Start() for rank, start in starts.items()}
+        self.world_size = max(known.values(), key=attrgetter("time", "generation")).world_size
+        return leftovers(known, ends)
+
+    def _list_rank(self, rank: int, home: Path, ending: layout.Ending | None) -> None:
+        if ending is not None:
+            self.never_called = tuple(dict.fromkeys([*self.never_called, *ending.never_called]))
+            self.command = self.command or tuple(ending.command)
         self.replayed |= (home / layout.REPLAY).exists()
-        if (home / layout.RESUME).exists():
-            self.start = max(self.start, read_document(home / layout.RESUME, int))
+        self.sharded |= (home / layout.SHARDED).exists()
+        self.start = max(self.start, _optional(home / layout.RESUME, int) or 0)
         if (home / layout.SETUP).exists() or (ending and ending.has_setup):
-            self._setups[rank] = home / layout.SETUP
+            self._described.append(rank)
         if ending is None or ending.cut_short:
             reason = ending and ending.cut_short
             self.cut_short[rank] = reason or "it was killed, or is still being written"
-        names = os.listdir(home / "steps") if (home / "steps").is_dir() else []
-        matches = filter(None, map(layout.PART_FILE.fullmatch, names))
-        parts = sorted((int(m[1]), int(m[2]), int(m[3]), m[0]) for m in matches)
+        parts = _list_parts(home / "steps")
+        if ending is None and parts:  # a listing may skip a file that appears while it is made
+            parts = [part for part in _list_parts(home / "steps") if part <= parts[-1]]
         expected = len(parts) if ending is None else ending.parts
         if len(parts) != expected or any(part[0] != n for n, part in enumerate(parts)):
             raise FormatError(f"{self.path} is truncated: files are missing from {home.name}/steps")
-        steps: dict[int, list[Path]] = {}
+        steps: dict[int, list[str]] = {}
         for _, step, index, name in parts:
             if index == 0:
                 steps[step] = []
-            steps.setdefault(step, []).append(home / "steps" / name)
+            steps.setdefault(step, []).append(name)
         self.steps[rank] = sorted(steps)
-        self._parts.update({(rank, step): paths for step, paths in steps.items()})
+        self._parts.update({(rank, step): names for step, names in steps.items()})
 
-    @cached_property
-    def setup(self) -> Setup:
-        return read_document(self._setups[min(self._setups)], Setup) if self._setups else Setup()
+    def setup_of(self, rank: int) -> Setup:
+        if not self._described:
+            return Setup()
+        home = self._homes[rank if rank in self._described else self._described[0]]
+        return self._read_setup(home / layout.SETUP)
 
     def read_step(self, rank: int, step: int) -> Step:
         result = Step()
-        for path in self._parts[rank, step]:
+        for name in self._parts[rank, step]:
+            path = self._homes[rank] / "steps" / name
             part = read_document(path, layout.Part)
-            source = _PartSource(f"{path.parent.parent}/tensors", part.sketches, self._open)
+            source = PartSource(f"{path.parent.parent}/tensors", part.sketches, self._open)
             source.check_sizes(part.files)
             for entry in part.entries:
                 entry.rank, entry.step, entry.source = rank, step, source
@@ -159,15 +219,33 @@ class RunFolder(Run):
         return result
 
 
+def _optional(path: Path, schema: type[T]) -> T | None:
+    return read_document(path, schema) if path.exists() else None
+
+
+def _list_parts(folder: Path) -> list[tuple[int, int, int, str]]:
+    matches = map(layout.PART_FILE.fullmatch, os.listdir(folder) if folder.is_dir() else [])
+    return sorted((int(m[1]), int(m[2]), int(m[3]), m[0]) for m in matches if m)
+
+
 def _open_tensors(folder: str, name: str) -> TensorFile:
     return TensorFile(Path(folder, name))
 
 
+def _reopened(folder: str, sketches: str | None) -> PartSource:
+    return PartSource(folder, sketches, lru_cache(4)(_open_tensors))
+
+
 @dataclass
-class _PartSource:
+class PartSource:
+    """Where the tensors of one part lie. It can be sent to a process that sees the same files."""
+
     folder: str
     sketches: str | None
     open: Callable[[str, str], TensorFile]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopened, (self.folder, self.sketches)
 
     def check_sizes(self, sizes: dict[str, int]) -> None:
         """Equal hashes spare the read, so without this a truncated run could pass."""

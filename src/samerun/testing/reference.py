@@ -15,8 +15,8 @@ from samerun.comparison.compare import compare
 from samerun.errors import SamerunError
 from samerun.recording.launcher import after_import
 from samerun.recording.recording import record
+from samerun.store.claiming import check_vacant
 from samerun.store.documents import swap_folder
-from samerun.store.layout import check_vacant
 from samerun.store.opening import load
 
 FOLDER = "__samerun__"
@@ -41,7 +41,7 @@ class ReferenceCheck(ExitStack):
             k: options.pop(k) for k in ("exact", "rtol", "atol", "ignore") if k in options
         }
         scratch = self.enter_context(tempfile.TemporaryDirectory(prefix="samerun-"))
-        self.recording = self.enter_context(record(scratch, **options))
+        self.recording = self.enter_context(record(scratch, per_rank=False, **options))
         # References are committed, and these would change with every checkout.
         self.recording.leave_out_of_setup("git", "argv", "variables")
         self.callback(after_import("torch", self.recording.watch_everything))

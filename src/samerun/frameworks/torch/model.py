@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import nn
 
+from samerun.frameworks.torch.sharding import own_class, sharded_parameters
+
 _WRAPPED_AS = {
     "OptimizedModule": "_orig_mod",
     "DistributedDataParallel": "module",
@@ -75,6 +77,12 @@ class Weight(NamedTuple):
     owner: str
     owner_type: str
     buffer: bool
+    sharded: Any = None
+    """FSDP2's record of it."""
+
+    def lasting(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the tensor that training moves: under FSDP2 the shard, not its gathered copy."""
+        return tensor if self.sharded is None else cast(torch.Tensor, self.sharded.sharded_param)
 
 
 @dataclass
@@ -120,9 +128,10 @@ class Model:
         root = self.root()
         by_path: dict[str, Member] = {}
         first_use: dict[int, Weight] = {}
-        members = {}
+        members, sharded = {}, dict[tuple[int, str], Any]()
         for path, module in named_modules(root) if root is not None else ():
-            kind = type(module)
+            kind = own_class(module)
+            sharded |= sharded_parameters(module)
             container = inspect.getattr_static(kind, "forward") is nn.Module.forward
             member = Member(path, weakref.ref(module), kind.__name__, container)
             members[id(module)] = by_path[path] = member
@@ -132,7 +141,11 @@ class Model:
                 for name, tensor in holder.items():
                     own = Weight(name, join(path, name), path, kind.__name__, buffer)
                     first = own if tensor is None else first_use.setdefault(id(tensor), own)
-                    member.weights.append(first._replace(attribute=name, buffer=buffer))
+                    member.weights.append(
+                        first._replace(
+                            attribute=name, buffer=buffer, sharded=sharded.get((id(module), name))
+                        )
+                    )
         self.members = members
 
     def member(self, module: nn.Module) -> Member | None:

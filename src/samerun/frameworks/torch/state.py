@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from samerun.frameworks.torch.model import join, unwrap
+from samerun.frameworks.values import is_distributed
 
 BOOKKEEPING = frozenset({*vars(torch.nn.Module()), "_compiled_call_impl"})
 """The attributes that torch gives every module."""
@@ -33,6 +34,26 @@ def plain_keys(module: torch.nn.Module, keys: list[str]) -> list[str]:
             path, holder = (path if unwrap(holder) is not holder else join(path, name)), child
         plain.append(join(path, ".".join(parts)))
     return plain
+
+
+class _Moments(dict[str, Any]):
+    def __init__(self, known: dict[str, Any], parameter: torch.Tensor) -> None:
+        super().__init__(known)
+        self._parameter = parameter
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return super().get(key, self._parameter)
+
+
+def optimizer_pattern(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+    """Return `state`, with each DTensor parameter standing in for the moments that a fresh
+    optimizer lacks. They are placed as it is."""
+    moments = dict(state.get("state", {}))
+    for listed, group in zip(state.get("param_groups", ()), optimizer.param_groups, strict=False):
+        for number, parameter in zip(listed["params"], group["params"], strict=False):
+            if is_distributed(parameter):
+                moments[number] = _Moments(moments.get(number, {}), parameter)
+    return {**state, "state": moments}
 
 
 def optimizer_mismatch(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> str | None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch.utils._python_dispatch import _disable_current_modes
 
 from samerun.frameworks.precision import coarser
+from samerun.frameworks.values import is_distributed
 
 DENSE_BYTES = 256 * 2**20
 """A sparse tensor that would be larger than this when dense is kept as indices and values."""
@@ -55,6 +56,12 @@ def tensor_parts(tensor: torch.Tensor) -> list[tuple[Any, Any]] | None:
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
     """Return the tensor's values on the host. The result may share the tensor's memory."""
     with unnoticed():
+        if is_distributed(tensor):
+            tensor = cast(Any, tensor)._local_tensor
+        if type(tensor).__name__ == "AsyncCollectiveTensor":  # the program's own collective
+            tensor = cast(Any, tensor).trigger_wait()
+        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise TypeError("a tensor has no values while a CUDA graph is being captured")
         if tensor.is_meta:
             raise TypeError("a tensor on the meta device has no values")
         tensor = tensor.detach()
@@ -63,7 +70,7 @@ def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
         if tensor.layout != torch.strided:
             tensor = tensor.to_dense()
         tensor = tensor.resolve_conj().resolve_neg().cpu()
-        dtype = _numpy_dtype(tensor.dtype)
+        dtype = numpy_dtype(tensor.dtype)
         if dtype.itemsize in _WORDS:
             tensor = tensor.view(_WORDS[dtype.itemsize])
         # Not Tensor.numpy(), which would forbid the user ever to resize this storage again.
@@ -71,7 +78,8 @@ def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
 
 
 @cache
-def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    """Return the NumPy dtype with the same bits."""
     name = dtype_name(dtype)
     if name.startswith(("bfloat", "float8", "complex32")) and hasattr(ml_dtypes, name):
         return np.dtype(name)

@@ -282,7 +282,7 @@ class Watcher:
             fed = model.precision if weight.buffer else model.trained.get(weight.key)
             if weight.key not in model.recorded:
                 model.recorded.add(weight.key)
-                self._sink.add("parameter", site, weight.key, tensor, fed)
+                self._sink.add("parameter", site, weight.key, weight.lasting(tensor), fed)
             if not only_buffers:
                 self._feed(call, model.trained.get(weight.key))
                 dtype, so_far = dtype_name(tensor.dtype), self._thread.precision
@@ -292,7 +292,7 @@ class Watcher:
                     call.doubtful = True
             if tensor.requires_grad and self._sink.wants(weight.key):
                 receiver = partial(self._parameter_gradient, model, site, weight.key)
-                self._gradients.follow_parameter(tensor, receiver)
+                self._gradients.follow_parameter(weight.lasting(tensor), receiver)
         for child in member.children if descend else ():
             if child.path not in model.calls:
                 self._record_weights(call, child, descend=True)

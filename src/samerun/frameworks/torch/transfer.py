@@ -1,0 +1,69 @@
+"""Copying tensors from an accelerator into pinned memory, without making the program wait."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from samerun.frameworks.torch.tensors import numpy_dtype, unnoticed
+
+DEVICES = {"cuda"}
+
+
+def can_transfer(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is a plain one on an accelerator."""
+    with torch._C.DisableTorchFunction():
+        return (
+            tensor.device.type in DEVICES
+            and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+            and tensor.layout == torch.strided
+            and not (tensor.is_quantized or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+            and tensor.numel() > 0
+            and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+        )
+
+
+def outline(tensor: torch.Tensor) -> NDArray[Any]:
+    """Return an array of the tensor's dtype and shape that holds no data."""
+    with torch._C.DisableTorchFunction():
+        return np.broadcast_to(np.zeros((), numpy_dtype(tensor.dtype)), tuple(tensor.shape))
+
+
+def pinned_bytes(size: int) -> NDArray[np.uint8]:
+    """Return host memory that a device can write to by itself."""
+    with unnoticed():
+        return torch.empty(
+            size, dtype=torch.uint8, device="cpu", pin_memory=torch.cuda.is_available()
+        ).numpy()
+
+
+class Transfer:
+    """One copy on its way. `streams` keeps the side stream of each device."""
+
+    def __init__(
+        self, tensor: torch.Tensor, room: NDArray[np.uint8], streams: dict[Any, Any]
+    ) -> None:
+        with unnoticed():
+            device = torch.get_device_module(tensor.device)
+            side = streams[tensor.device] = streams.get(tensor.device) or device.Stream(
+                tensor.device
+            )
+            # The compute stream may overwrite the tensor before the side stream has read it. The
+            # snapshot is held until the copy is done, so that its memory is not used again.
+            resolved = tensor.detach().resolve_conj().resolve_neg()
+            self._snapshot = resolved.new_empty(resolved.numel())
+            self._snapshot.view(resolved.shape).copy_(resolved)
+            side.wait_stream(device.current_stream(tensor.device))
+            with device.stream(side):
+                torch.from_numpy(room).copy_(self._snapshot.view(torch.uint8), non_blocking=True)
+            self._done = device.Event()
+            self._done.record(side)
+
+    def has_arrived(self) -> bool:
+        """Ask without waiting."""
+        return bool(self._done.query())
+
+    def wait(self) -> None:
+        """Wait for this copy, and for no work that was queued after it."""
+        self._done.synchronize()

@@ -1,0 +1,57 @@
+"""A checkpoint as named values, for `diff` and `show`."""
+
+from functools import partial
+from pathlib import Path
+
+from samerun.errors import FormatError
+from samerun.store import layout
+from samerun.store.checkpoint_sets import finished_sets
+from samerun.store.checkpoints import KIND, CheckpointFile, State, Tagged
+from samerun.store.description import Setup
+from samerun.store.entry import Entry
+from samerun.store.loose import Held, leaf_entry, numbered
+from samerun.store.run import Run, Step
+
+
+class CheckpointRun(Run):
+    """One document or, for a folder, every rank's document of its latest checkpoint."""
+
+    flat = True
+
+    def __init__(self, path: Path) -> None:
+        layout.check_manifest(path if path.is_dir() else path.parent, KIND)
+        if path.is_dir() and not finished_sets(path):
+            raise FormatError(f"{path} holds no finished checkpoint")
+        paths = list(finished_sets(path)[0].paths.values()) if path.is_dir() else [path]
+        self._files = [CheckpointFile(one) for one in paths]
+        for file in self._files:
+            file.verify()
+        self.path, self.world_size = paths[0] if len(paths) == 1 else path, len(paths)
+        self.steps, self.cut_short = {rank: [0] for rank in range(len(paths))}, {}
+
+    def setup_of(self, rank: int) -> Setup:
+        return self._files[rank if rank < self.world_size else 0].saved.setup
+
+    def read_step(self, rank: int, step: int) -> Step:
+        file = self._files[rank]
+        entries = numbered(_entry(file, name, state) for name, state in file.leaves())
+        for entry in entries:
+            entry.rank = rank
+        return Step(entries)
+
+
+def _entry(file: CheckpointFile, name: str, state: State) -> Entry:
+    if not isinstance(state, Tagged):
+        return leaf_entry(name, state)
+    if state.tag != "tensor":
+        return leaf_entry(name, state.tag if state.note is None else f"{state.tag} {state.note}")
+    stored = file.stored(state)
+    source = Held(partial(file.view, stored))
+    return Entry(
+        kind="value",
+        name=name,
+        dtype=stored.dtype,
+        shape=stored.shape,
+        shard=file.shard(state),
+        source=source,
+    )
