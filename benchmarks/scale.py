@@ -47,7 +47,7 @@ def growth(what, small, large):
 
 growth("1,000 to 10,000 steps of 100 entries", (1000, 100, 16, 100), (10_000, 100, 16, 100))
 growth("100,000 to 1,000,000 names in one step", (1, 10**5, 16, 10**6), (1, 10**6, 16, 10**6))
-for count in (16, 256):
+for count in (64, 4096):
     record, diff = measure(1, count, 2**30 // count, count)
     report(f"One step of 4 GB in {count} tensors: recording memory", record[1], "MB", at_most=1000)
     report("  diff memory", diff[1], "MB", at_most=1000)

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from jobs import as_rank
 
 import samerun
 
@@ -76,6 +77,27 @@ def test_a_stored_checkpoint_restores(version, tmp_path):
     for name in ("model", "optimizer"):
         samerun.assert_same(expected[name].state_dict(), fresh[name].state_dict(), exact=True)
     samerun.assert_same(expected["state"], fresh["state"], exact=True)
+
+
+def test_the_ranks_of_format_1_open(folder):
+    linear = torch.nn.Linear(2, 3)
+    linear.load_state_dict({"weight": torch.arange(6.0).reshape(3, 2), "bias": torch.ones(3)})
+    with samerun.record(folder()) as run:
+        run.watch(linear)(torch.tensor([[1.0, 1], [2, 2]])).mean(0).sum().backward()
+        samerun.log("sum", torch.full((2,), 3.0))
+    own, saved = {}, FIXTURES / "format-1" / "ranks-checkpoint"
+
+    assert samerun.compare(FIXTURES / "format-1" / "ranks-run", run.path).verdict == "identical"
+    with (
+        as_rank(1, 2),
+        pytest.warns(samerun.SamerunWarning, match="model: saved, but not a member"),
+    ):
+        assert (samerun.Checkpoint(saved, own=own).restore(), own) == (1, {"rank": 1})
+    weights = [e for e in samerun.load(saved).entries if e.name == "model.weight"]
+    assert [(e.shard.offset, e.array().tolist()) for e in weights] == [
+        ((0, 0), [[0, 1], [2, 3]]),
+        ((2, 0), [[4, 5]]),
+    ]
 
 
 if __name__ == "__main__":  # writes the fixture of a new version

@@ -45,7 +45,7 @@ def test_files_follow_the_umask(logged):
 def test_a_digest_takes_under_1500_bytes(logged, dtype):
     run = logged([rng.random(5000).astype(dtype) for _ in range(100)], level="digest")
 
-    assert bytes_in(run) < 100 * 1500
+    assert bytes_in(run) - (run / "rank-0" / "setup.json").stat().st_size < 100 * 1500
 
 
 def test_a_step_of_many_entries_is_written_in_parts(logged, monkeypatch):

@@ -94,21 +94,25 @@ def compare_lineup(
         raise UsageError(f"runner must be 'local' or, as an address needs, 'ray'; not {runner!r}")
     chosen = [step for step in lineup.steps if steps is None or step in steps]
     with Comparer(lineup, rule, ignored, first) as comparer:
-        work: Generator[tuple[list[Match], Judged], None, None]
-        work = ((lineup.read(step), {}) for step in chosen)
+        read = (
+            (done, matches)
+            for done, step in enumerate(chosen)
+            for matches in lineup.stretches(step)
+        )
+        work: Generator[tuple[int, list[Match], Judged], None, None]
+        work = ((done, matches, {}) for done, matches in read)
         if runner == "ray":
             from samerun.comparison.on_ray import judged_on_ray
 
-            read = map(lineup.read, chosen)
             work = judged_on_ray(read, rule, ignored, lambda: comparer.same_gradients, address)
         with closing(work):
-            for done in range(len(chosen)):
+            for done, matches, judged in work:
 
                 def advance(share: float, done: int = done) -> None:
                     if progress is not None:
                         progress((done + share) / len(chosen))
 
-                comparer.add_step(*next(work), advance)
+                comparer.add(chosen[done], matches, judged, advance)
                 if comparer.stopped:
                     break
         return comparer.conclude()

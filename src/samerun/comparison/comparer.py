@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 from msgspec import structs
 
 from samerun.comparison.blame import Blame, Lead
@@ -13,7 +16,7 @@ from samerun.comparison.hints import find_hint
 from samerun.comparison.judging import Judged, hold_weights_to_own_dtype, judge_pairs, thread_pool
 from samerun.comparison.lineup import Lineup
 from samerun.comparison.noise import Noise
-from samerun.comparison.padding import mark_padding
+from samerun.comparison.padding import Masks, mark_padding
 from samerun.comparison.pairing import Match, Pair, observed, pair_step
 from samerun.comparison.region import locate
 from samerun.comparison.renaming import suggest_renames
@@ -39,7 +42,9 @@ def _doubt_what_was_not_replayed(pairs: list[Pair], reference: Step) -> None:
     """Without the reference's tensor, a boundary carries the error of all that came before it."""
     for pair in pairs:
         own, found = pair.reference, pair.finding
-        unfollowed = not reference.entries or (own and not own.full and own.kind != "parameter")
+        unfollowed = (reference.whole and not reference.entries) or (
+            own and not own.full and own.kind != "parameter"
+        )
         if found and unfollowed and found.reason not in ("gap", "cut_short", "shape", "dtype"):
             pair.finding = structs.replace(found, status="unchecked", reason="not_replayed")
 
@@ -64,6 +69,10 @@ class Comparer:
         self.same_gradients = True
         """Whether every parameter's gradient has matched bit for bit so far."""
         self.stopped = False
+        self._step = -1
+        self._positions = array("q")
+        """Those of the current step's findings."""
+        self._masks: dict[int, Masks] = defaultdict(dict)
         self._renames: dict[str, str] | None = None
         self._noise: dict[int, Noise] = defaultdict(Noise)
         self._unobserved: tuple[dict[Unobserved, None], ...] = ({}, {})
@@ -75,8 +84,11 @@ class Comparer:
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def add_step(self, ranks: list[Match], judged: Judged, advance: Progress) -> None:
-        """Compare one step, given for each rank as the reference's and the candidate's."""
+    def add(self, step: int, ranks: list[Match], judged: Judged, advance: Progress) -> None:
+        """Compare one step, or its next stretch. `judged` holds findings that are already made."""
+        if step != self._step:
+            self._end_step()
+            self._step = step
         merged: list[Pair] = []
         for done, match in enumerate(ranks):
             rank, reference, candidate = match
@@ -89,9 +101,9 @@ class Comparer:
                 self._noise[rank].set_aside(pairs)
             if reference.unobserved or candidate.unobserved:
                 pairs = list(observed(pairs, reference, candidate))
-                for known, step in zip(self._unobserved, (reference, candidate), strict=True):
-                    known.update(dict.fromkeys(step.unobserved))
-            mark_padding(pairs, self._rule)
+                for known, side in zip(self._unobserved, (reference, candidate), strict=True):
+                    known.update(dict.fromkeys(side.unobserved))
+            mark_padding(pairs, self._rule, self._masks[rank])
             self._mixed = self._mixed or any(map(_crosses_precision, pairs))
             if self._replayed:
                 _doubt_what_was_not_replayed(pairs, reference)
@@ -107,9 +119,21 @@ class Comparer:
             pair.finding and pair.entry.kind == "parameter_gradient" for pair in merged
         )
         self._findings += [pair.finding for pair in merged if pair.finding]
+        self._positions.extend(pair.position for pair in merged if pair.finding)
+
+    def _end_step(self) -> None:
+        """In a step that came in stretches, an entry with no partner is found out late."""
+        if any(one > other for one, other in pairwise(self._positions)):
+            start = len(self._findings) - len(self._positions)
+            order = np.argsort(self._positions, kind="stable") + start
+            self._findings[start:] = [self._findings[at] for at in order]
+        self._positions, self._masks = array("q"), defaultdict(dict)
+        for noise in self._noise.values():
+            noise.next_step()
 
     def conclude(self) -> Comparison:
         """Return the comparison of the steps so far."""
+        self._end_step()
         reference, candidate = (lineup := self._lineup).runs
         counts, lead = dict(self._blame.counts), self._blame.lead()
         runs = {"reference": reference, "candidate": candidate}

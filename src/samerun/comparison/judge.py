@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -140,10 +141,10 @@ def _measured(
         *_identity(reference),
         "close" if close else "different",
         reason,
-        Side(reference.dtype, reference.shape, before),
-        Side(candidate.dtype, candidate.shape, after),
+        Side(_shared(reference.dtype), _shared(reference.shape), before),
+        Side(_shared(candidate.dtype), _shared(candidate.shape), after),
         found.max_abs,
-        tuple(position[::-1]) if r.size else None,
+        _shared(tuple(position[::-1])) if r.size else None,
         found.rel_l2,
         ratio(found.max_abs, found.peak),
         max(-1.0, min(1.0, found.cosine))
@@ -177,14 +178,21 @@ def element(array: Array, index: int, kind: str) -> Value:
 
 
 def _identity(entry: Entry) -> tuple[int, int, Any, str | None, str, int, str | None]:
-    return entry.rank, entry.step, entry.kind, entry.model, entry.name, entry.call, entry.module
+    model, name, module = _shared(entry.model), _shared(entry.name), _shared(entry.module)
+    return entry.rank, entry.step, entry.kind, model, name, entry.call, module
+
+
+@lru_cache(maxsize=2**15)
+def _shared(value: Any) -> Any:
+    """Return an equal name or shape that is already in use. A long run has a million findings."""
+    return value
 
 
 def _side(entry: Entry | None) -> Side | None:
     if entry is None:
         return None
     if entry.constant is None:
-        return Side(entry.dtype, entry.shape, entry.gap)
+        return Side(_shared(entry.dtype), _shared(entry.shape), entry.gap)
     kind, text = entry.constant
     return Side(
         None, (), {"none": "None", "empty": "an empty nest", "str": repr(text)}.get(kind, text)

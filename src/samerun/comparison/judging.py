@@ -50,7 +50,7 @@ def judge_pairs(
         r, c = pair.reference, pair.candidate
         if r is None or c is None:
             if (lacking := match.reference if r is None else match.candidate).finished:
-                reason: Reason = "absent" if lacking.entries else "no_step"
+                reason: Reason = "absent" if lacking.entries or not lacking.whole else "no_step"
                 pair.finding = finding(r, c, "extra" if r is None else "missing", reason)
             else:
                 pair.finding = finding(r, c, "unchecked", "cut_short")

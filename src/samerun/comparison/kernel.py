@@ -16,10 +16,13 @@ import numpy as np
 
 from samerun.comparison.measure import Bounds, Measure, careful, merge
 from samerun.store.dtypes import Array, family, name_of, widen
+from samerun.store.tensor_files import release
 
 BLOCK = 2**16
 CHUNK = 64 * BLOCK
 _ROW = 8192
+_RESIDENT_BYTES = 128 * 2**20
+"""The pages of a larger tensor are given back as it is read."""
 _MARGIN = 1 - 1e-6
 _NUMBA_LOAD_SECONDS = 0.4
 _SECONDS_SAVED_PER_ELEMENT = {"float32": 1e-9, "bfloat16": 1.5e-9, "float16": 3e-9}
@@ -84,6 +87,7 @@ def measure(
 
 
 def _chunk(r: Array, c: Array, bounds: Bounds, blank: float | None, start: int) -> list[Measure]:
+    large = r.nbytes > _RESIDENT_BYTES
     r, c = r[start : start + CHUNK], c[start : start + CHUNK]
     rows, scan = None, accelerator.scan
     fusable = {name_of(r.dtype), name_of(c.dtype)} <= _SECONDS_SAVED_PER_ELEMENT.keys()
@@ -98,6 +102,9 @@ def _chunk(r: Array, c: Array, bounds: Bounds, blank: float | None, start: int) 
             )
         block.index += start + offset
         blocks.append(block)
+    if large:
+        release(r)
+        release(c)
     return blocks
 
 

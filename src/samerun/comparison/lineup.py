@@ -1,13 +1,17 @@
 """Which step of which rank is compared with which."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import zip_longest
+from operator import attrgetter
 from typing import Any
 
 from msgspec import structs
 
 from samerun.comparison.aligning import align_runs
 from samerun.comparison.gathering import gather
-from samerun.comparison.pairing import Match, identity
+from samerun.comparison.pairing import Identity, Match, identity
 from samerun.comparison.renaming import RenamedRun, Renames, read_renames
 from samerun.comparison.shards import content, made_whole, place
 from samerun.store.entry import Entry
@@ -38,8 +42,20 @@ class Lineup:
             {s for run in self.runs for ss in run.steps.values() for s in ss if s >= start}
         )
 
+    def stretches(self, step: int) -> Iterator[list[Match]]:
+        """Yield one of `steps`: whole or, if it is very long, a stretch at a time."""
+        if self.gathered or self.across_ranks or any(run.sharded or run.flat for run in self.runs):
+            yield self.read(step)
+            return
+        ranks = (_stretches(self.runs, rank, step) for rank in self._ranks(step))
+        for matches in zip_longest(*ranks):
+            yield list(filter(None, matches))
+
+    def _ranks(self, step: int) -> list[int]:
+        return sorted({r for run in self.runs for r in run.steps if run.has_step(r, step)})
+
     def read(self, step: int) -> list[Match]:
-        """Read one of `steps`."""
+        """Read one of `steps` whole."""
         if self.gathered:
             return gather(
                 *(
@@ -47,7 +63,7 @@ class Lineup:
                     for run in self.runs
                 )
             )
-        ranks = sorted({r for run in self.runs for r in run.steps if run.has_step(r, step)})
+        ranks = self._ranks(step)
         ours, theirs = ({rank: _read(run, rank, step) for rank in ranks} for run in self.runs)
         if any(run.sharded or run.flat for run in self.runs):
             places = [
@@ -94,6 +110,45 @@ class Replicas(Lineup):
                 if entry is not usual:
                     matches[entry.rank].candidate.entries.append(entry)
         return list(matches.values())
+
+
+def _stretches(runs: tuple[Run, Run], rank: int, step: int) -> Iterator[Match]:
+    """Read both sides in step. An entry waits until its partner has come, or cannot any more."""
+    readers = [
+        run.read_stretches(rank, step)
+        if run.has_step(rank, step)
+        else iter([_read(run, rank, step)])
+        for run in runs
+    ]
+    latest = [next(reader) for reader in readers]
+    if all(side.whole for side in latest):
+        yield Match(rank, *latest)
+        return
+    waiting: list[dict[Identity, Entry]] = [{}, {}]
+    fresh: list[Step | None] = [*latest]
+    while any(fresh):
+        ready: list[list[Entry]] = [[], []]
+        for own, stretch in enumerate(fresh):
+            for entry in stretch.entries if stretch else ():
+                if (partner := waiting[1 - own].pop(identity(entry), None)) is not None:
+                    ready[own].append(entry)
+                    ready[1 - own].append(partner)
+                else:
+                    waiting[own][identity(entry)] = entry
+        fresh = [next(reader, None) for reader in readers]
+        for own in (0, 1):
+            if fresh[1 - own] is None and not (any(fresh) and waiting[1 - own]):
+                ready[own] += waiting[own].values()
+                waiting[own].clear()
+        sides = (
+            replace(
+                side,
+                entries=sorted(entries, key=attrgetter("position")),
+                whole=side.whole and not side.entries,
+            )
+            for side, entries in zip(latest, ready, strict=True)
+        )
+        yield Match(rank, *sides)
 
 
 def _read(run: Run, rank: int, step: int) -> Step:

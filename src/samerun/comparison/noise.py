@@ -68,6 +68,25 @@ class _Carried:
         )
 
 
+class _GradientScales:
+    """For each module, the norm of the gradients that its parameters' are sums of."""
+
+    def __init__(self) -> None:
+        self._outputs: dict[Key, float] = defaultdict(float)
+        self._siblings: dict[Key, float] = defaultdict(float)
+
+    def read(self, pairs: list[Pair]) -> None:
+        for entry in (pair.entry for pair in pairs if pair.entry.kind in GRADIENT_KINDS):
+            site, norm = (entry.model, entry.module), entry.digest.norm if entry.digest else 0.0
+            if entry.kind == "gradient":
+                self._outputs[site] = math.hypot(self._outputs[site], norm)
+            elif entry.kind == "parameter_gradient":
+                self._siblings[site] = max(self._siblings[site], norm)
+
+    def __getitem__(self, site: Key) -> float:
+        return max(self._outputs[site], self._siblings[site])
+
+
 class Noise:
     """Follows one rank from step to step, and turns what noise explains into `close`."""
 
@@ -76,14 +95,20 @@ class Noise:
         self._received: dict[Key, float] = defaultdict(float)
         """The largest shift that each module's input has carried, which a running mean follows."""
         self._carried = _Carried()
+        self.next_step()
+
+    def next_step(self) -> None:
+        """Forget what holds within one step only."""
+        self._earlier, self._carried = self._carried, _Carried()
+        self._scales = _GradientScales()
+        self._drift: dict[Key, float] = {}
+        self._moved: dict[Key, tuple[Entry, Entry]] = {}
 
     def set_aside(self, pairs: list[Pair]) -> None:
-        """Revise a step's judged pairs in place."""
-        scales = _gradient_scales(pairs) if any(p.finding for p in pairs) else {}
-        drift: dict[Key, float] = {}
+        """Revise the judged pairs of a step, or of its next stretch, in place."""
+        scales, drift, moved, earlier = self._scales, self._drift, self._moved, self._earlier
+        scales.read(pairs)
         inherited: dict[tuple[str, str], float] = {}
-        moved: dict[Key, tuple[Entry, Entry]] = {}
-        earlier, self._carried = self._carried, _Carried()
         for pair in pairs:
             entry, found = pair.entry, pair.finding
             # A Python float may be a setting, which no weight has touched.
@@ -141,21 +166,6 @@ def _excuse(pair: Pair) -> None:
 def _hashes(pair: Pair) -> tuple[str, str]:
     assert pair.reference and pair.reference.digest and pair.candidate and pair.candidate.digest
     return pair.reference.digest.hash, pair.candidate.digest.hash
-
-
-def _gradient_scales(pairs: list[Pair]) -> dict[Key, float]:
-    """Return, for each module, the norm of the gradients that its parameters' are sums of."""
-    outputs: dict[Key, float] = {}
-    siblings: dict[Key, float] = defaultdict(float)
-    for pair in pairs:
-        entry, site = pair.entry, (pair.entry.model, pair.entry.module)
-        if entry.digest and entry.kind == "gradient":
-            outputs[site] = math.hypot(outputs.get(site, 0.0), entry.digest.norm)
-        elif entry.digest and entry.kind == "parameter_gradient":
-            siblings[site] = max(siblings[site], entry.digest.norm)
-    return defaultdict(
-        float, {site: max(outputs.get(site, 0.0), n) for site, n in siblings.items()}
-    )
 
 
 def _is_bias(entry: Entry) -> bool:

@@ -31,43 +31,44 @@ Batch = list[tuple[Entry, Entry]]
 
 
 def judged_on_ray(
-    steps: Iterable[list[Match]],
+    steps: Iterable[tuple[int, list[Match]]],
     rule: Rule,
     ignore: Globs,
     same_gradients: Callable[[], bool],
     address: str | None,
-) -> Generator[tuple[list[Match], Judged], None, None]:
-    """Yield each step with the findings of its stored pairs, while later steps are being judged."""
+) -> Generator[tuple[int, list[Match], Judged], None, None]:
+    """Yield each numbered step with the findings of its stored pairs, while later steps are being
+    judged."""
     ray = connect(address)
     remote = ray.remote(_judge_batch)
     most_tasks = _TASKS_PER_CPU * max(ray.cluster_resources().get("CPU", 1), 1)
-    ahead: deque[tuple[list[Match], list[tuple[Any, list[object]]]]] = deque()
+    ahead: deque[tuple[int, list[Match], list[tuple[Any, list[object]]]]] = deque()
     tasks = entries = 0
 
-    def oldest() -> tuple[list[Match], Judged]:
+    def oldest() -> tuple[int, list[Match], Judged]:
         nonlocal tasks, entries
-        matches, started = ahead[0]
+        number, matches, started = ahead[0]
         judged = {
             q: f for task, asked in started for q, f in zip(asked, _result(ray, task), strict=True)
         }
         ahead.popleft()
         tasks, entries = tasks - len(started), entries - _size(matches)
-        return matches, judged
+        return number, matches, judged
 
     try:
-        for matches in steps:
-            ahead.append((matches, []))
+        for number, matches in steps:
+            ahead.append((number, matches, []))
             for match in matches:
                 for batch in _batches(_open_pairs(match, ignore, same_gradients())):
                     task = remote.remote(batch, rule, kernel.accelerator.scan is not None)
-                    ahead[-1][1].append((task, [question(r, c) for r, c in batch]))
-            tasks, entries = tasks + len(ahead[-1][1]), entries + _size(matches)
-            while ahead and (tasks > most_tasks or entries > _ENTRIES_AHEAD or not ahead[0][1]):
+                    ahead[-1][2].append((task, [question(r, c) for r, c in batch]))
+            tasks, entries = tasks + len(ahead[-1][2]), entries + _size(matches)
+            while ahead and (tasks > most_tasks or entries > _ENTRIES_AHEAD or not ahead[0][2]):
                 yield oldest()
         while ahead:
             yield oldest()
     finally:
-        for _, started in ahead:
+        for *_, started in ahead:
             for task, _ in started:
                 ray.cancel(task)
 

@@ -8,12 +8,14 @@ from samerun.comparison.pairing import Pair
 from samerun.comparison.tolerance import Rule
 from samerun.store.dtypes import Array
 
+Masks = dict[str | None, list[Array]]
+"""The attention masks that each model has been given so far in a step."""
+
 _ACTIVATIONS = ("input", "output", "gradient", "input_gradient")
 
 
-def mark_padding(pairs: list[Pair], rule: Rule) -> None:
+def mark_padding(pairs: list[Pair], rule: Rule, masks: Masks) -> None:
     """Give the reason `padding` to what differs only where the model's attention mask is zero."""
-    masks: dict[str | None, list[Array]] = {}
     for pair in pairs:
         entry, found = pair.entry, pair.finding
         if (

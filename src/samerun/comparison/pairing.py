@@ -129,7 +129,12 @@ def observed(pairs: list[Pair], reference: Step, candidate: Step) -> Iterator[Pa
                 for blindness, side in ((ours, pair.reference), (theirs, pair.candidate))
                 if side is not None
             )
-            unmoved = entry.model in with_outputs and entry.model not in moved
+            unmoved = (
+                reference.whole
+                and candidate.whole
+                and entry.model in with_outputs
+                and entry.model not in moved
+            )
             if not (idle and unmoved and (entry.model, entry.name) not in in_use):
                 yield pair
         elif pair.reference and pair.candidate:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -93,7 +93,12 @@ class RenamedRun(RunView):
         self._renamed = lru_cache(maxsize=2**16)(self._rename)
 
     def read_step(self, rank: int, step: int) -> Step:
-        contents = self.run.read_step(rank, step)
+        return self._step(self.run.read_step(rank, step))
+
+    def read_stretches(self, rank: int, step: int) -> Iterator[Step]:
+        return map(self._step, self.run.read_stretches(rank, step))
+
+    def _step(self, contents: Step) -> Step:
         origins: dict[object, str] = {}
         entries = []
         for entry in contents.entries:
@@ -103,7 +108,7 @@ class RenamedRun(RunView):
         unobserved = [
             Unobserved(u.model, self._renamed(u.name), u.reason) for u in contents.unobserved
         ]
-        return Step(entries, unobserved, contents.finished)
+        return Step(entries, unobserved, contents.finished, contents.whole)
 
     def _rename(self, name: str) -> str:
         parts = name.split(".") if name else []

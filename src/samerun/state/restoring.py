@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from samerun.errors import FormatError, UsageError
+from samerun.errors import FormatError, SamerunError, UsageError
 from samerun.frameworks import objects, randomness, variables
 from samerun.frameworks.values import is_distributed
 from samerun.setup.introspection import stored_attributes
@@ -49,7 +49,14 @@ class Plan:
         for name, live in members.items():
             if name not in file.saved.members:
                 raise MisfitError(f"{name} is not in it; it holds {', '.join(file.saved.members)}")
-            if self._value(file.saved.members[name], live, name) is not live:
+            try:
+                in_place = self._value(file.saved.members[name], live, name) is live
+            except SamerunError:
+                raise
+            except Exception as error:  # a document that no save wrote, or a member's own code
+                problem = f"{type(error).__name__}: {error}".splitlines()[0]
+                raise MisfitError(f"{name} cannot take what was saved: {problem}") from error
+            if not in_place:
                 raise MisfitError(
                     f"{name} was saved with another type or shape, and cannot be changed in place"
                 )
@@ -204,8 +211,9 @@ class Plan:
         if alike and isinstance(live, tuple) and len(live) == len(items):
             unchanged = not fresh and all(new is old for new, old in zip(items, live, strict=True))
             return live if unchanged else getattr(type(live), "_make", tuple)(items)
+        made = base(items) if state.note is None else base(items, state.note)
         if fresh or not alike or not hasattr(live, "clear"):
-            return base(items) if state.note is None else base(items, state.note)
+            return made
         self._writes += [
             live.clear,
             partial(live.update if isinstance(live, set) else live.extend, items),

@@ -17,7 +17,7 @@ import msgspec
 from samerun.errors import FormatError, OccupiedError
 from samerun.frameworks.values import MAX_DEPTH
 from samerun.store import dtypes, layout
-from samerun.store.description import Setup
+from samerun.store.description import Setup, checked
 from samerun.store.digest import content_hash, verified
 from samerun.store.documents import TEMPORARY_SUFFIX, read_document, write_document
 from samerun.store.dtypes import Array
@@ -203,6 +203,8 @@ class CheckpointFile:
 
     def __init__(self, path: Path) -> None:
         self.path, self.saved = path, read_document(path, Saved)
+        for setup in (self.saved.setup, self.saved.optimizers):
+            checked(setup, path)
         self._open = lru_cache(16)(TensorFile)
 
     def stored(self, state: Tagged) -> Stored:

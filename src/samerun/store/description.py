@@ -8,9 +8,12 @@ from typing import Any, Literal
 
 import msgspec
 
+from samerun.errors import FormatError
+
 TableKind = Literal[
     "trainer", "model", "optimizer", "scheduler", "data", "function", "tensor", "other"
 ]
+MAX_DEPTH = 128
 LINK = "$ref"
 ENVIRONMENT = "environment"
 
@@ -75,6 +78,23 @@ def storable(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [storable(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def checked(setup: Setup, path: os.PathLike[str]) -> Setup:
+    """Return a setup that was read from `path`, unless it is too deep for its views to follow."""
+    level: list[Any] = [
+        held for table in setup.tables for held in (table.arguments, table.attributes)
+    ]
+    for _ in range(MAX_DEPTH):
+        level = [
+            item
+            for value in level
+            for item in (value.values() if isinstance(value, dict) else value)
+            if isinstance(item, dict | list)
+        ]
+    if level:
+        raise FormatError(f"{path} is nested more than {MAX_DEPTH} deep")
+    return setup
 
 
 def link_target(value: Any) -> str | None:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -30,8 +29,10 @@ def name_of(dtype: np.dtype[Any]) -> str:
 def by_name(name: str) -> np.dtype[Any]:
     """Invert `name_of`. A name from a file can never give an object dtype."""
     if _NUMERIC_NAME.fullmatch(name) or _OPAQUE_NAME.fullmatch(name):
+        if name not in np.sctypeDict and name[0].isalpha():
+            import ml_dtypes  # noqa: F401  It registers its names, and takes a second to load.
         try:
-            return np.dtype(getattr(ml_dtypes, name, name))
+            return np.dtype(name)
         except (TypeError, ValueError):
             pass
     raise FormatError(f"the dtype {name[:40]!r} is not known here")
@@ -68,7 +69,7 @@ def widen(array: Array) -> Array:
     dtype = array.dtype
     if dtype.char in "fd" and dtype.itemsize > 2:
         return array
-    if dtype == ml_dtypes.bfloat16:
+    if name_of(dtype) == "bfloat16":
         return np.left_shift(array.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
     if dtype.itemsize <= 2 and family(name_of(dtype)) == "float":
         # A table is two to twenty times faster than NumPy's cast from these types.

@@ -1,5 +1,6 @@
 """The run folder's names and documents. docs/format.md describes them for other readers."""
 
+import math
 import os
 import re
 from pathlib import Path
@@ -23,6 +24,8 @@ RESUME = "resume.json"
 RANK_FOLDER = re.compile(r"rank-(\d{1,9})")
 PART_FILE = re.compile(r"(\d{8,18})-step(\d{1,18})-(\d{1,9})\.json")
 PART_ENTRIES = 20_000
+MAX_ELEMENTS = 2**48
+_HEX = re.compile(r"-?0x[0-9a-f]+")
 
 
 class Manifest(msgspec.Struct):
@@ -63,6 +66,27 @@ class Ending(msgspec.Struct, omit_defaults=True):
     """What followed `samerun record` and its options, if that made the run."""
     time: float = 0.0
     """Set by the ranks of a job, to be held against their `Start`."""
+
+
+def flaw_of(entry: Entry) -> str | None:
+    """Say what is wrong with a stored entry whose fields each have the right type."""
+    if (entry.model is None) != (entry.module is None):
+        return "has a model without a module, or the reverse"
+    if entry.dtype is None:
+        if (
+            entry.digest
+            or entry.file
+            or entry.inline is not None
+            or not (entry.constant or entry.gap is not None)
+        ):
+            return "is neither a tensor, a constant nor a gap"
+        kind, text = entry.constant or ("", "")
+        return "is not a number" if kind == "int" and not _HEX.fullmatch(text) else None
+    if entry.digest is None or entry.constant or entry.gap is not None:
+        return "is a tensor without a digest"
+    if entry.size > MAX_ELEMENTS or (entry.shard and math.prod(entry.shard.shape) > MAX_ELEMENTS):
+        return f"claims more than {MAX_ELEMENTS:,} elements"
+    return None
 
 
 def part_name(number: int, step: int, index: int) -> str:

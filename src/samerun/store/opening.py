@@ -47,5 +47,5 @@ def open_run(path: RunLike) -> Run:
 def load(path: str | os.PathLike[str]) -> Run:
     """Open a run, or a file of tensors, and list its entries. `Entry.array` reads a tensor."""
     run = open_run(path)
-    _ = run.entries, run.setup
+    _ = run.entries, [run.setup_of(rank).roots for rank in run.steps]
     return run

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,7 +16,7 @@ from samerun.errors import FormatError
 from samerun.frameworks.ranks import MAX_RANKS
 from samerun.store import dtypes, layout
 from samerun.store.claiming import leftovers
-from samerun.store.description import Setup
+from samerun.store.description import Setup, checked
 from samerun.store.digest import sketch_dtype, summarise
 from samerun.store.documents import read_document
 from samerun.store.dtypes import Array
@@ -26,6 +26,7 @@ from samerun.store.tensor_files import TensorFile
 T = TypeVar("T")
 
 _OPEN_FILES = 16
+_PARTS_AT_ONCE = 3
 _FACTS = (
     "path", "steps", "cut_short", "never_called", "replayed", "start", "command", "flat",
     "nameless", "world_size", "sharded",
@@ -39,6 +40,8 @@ class Step:
     entries: list[Entry] = field(default_factory=list)
     unobserved: list[Unobserved] = field(default_factory=list)
     finished: bool = True
+    whole: bool = True
+    """False where these are only a stretch of the step's entries."""
 
 
 class Run(ABC):
@@ -70,6 +73,10 @@ class Run(ABC):
     @abstractmethod
     def read_step(self, rank: int, step: int) -> Step:
         """Read one of the steps in `steps`."""
+
+    def read_stretches(self, rank: int, step: int) -> Iterator[Step]:
+        """Yield the step whole or, if that would take too much memory, a stretch at a time."""
+        yield self.read_step(rank, step)
 
     def has_step(self, rank: int, step: int) -> bool:
         """Whether `read_step` can read this step."""
@@ -143,7 +150,7 @@ class RunFolder(Run):
         self._homes = layout.rank_folders(path.absolute())
         self._described: list[int] = []
         self._open = lru_cache(_OPEN_FILES)(_open_tensors)
-        self._read_setup = lru_cache(2)(partial(read_document, schema=Setup))
+        self._read_setup = lru_cache(2)(_read_setup)
         homes = {rank: home for rank, home in self._homes.items() if only in (None, rank)}
         # Endings are read first, so a run that finishes meanwhile does not look damaged.
         endings = {r: _optional(home / layout.ENDING, layout.Ending) for r, home in homes.items()}
@@ -204,19 +211,38 @@ class RunFolder(Run):
     def read_step(self, rank: int, step: int) -> Step:
         result = Step()
         for name in self._parts[rank, step]:
-            path = self._homes[rank] / "steps" / name
-            part = read_document(path, layout.Part)
-            source = PartSource(f"{path.parent.parent}/tensors", part.sketches, self._open)
-            source.check_sizes(part.files)
-            for entry in part.entries:
-                entry.rank, entry.step, entry.source = rank, step, source
-                if entry.dtype is not None and entry.digest is None:
-                    raise FormatError(f"{path} is damaged: {entry.name} has no digest")
+            part = self._read_part(rank, step, name)
             result.entries += part.entries
             result.unobserved += part.unobserved
             result.finished = part.ends_step
         result.entries.sort(key=attrgetter("position"))
         return result
+
+    def read_stretches(self, rank: int, step: int) -> Iterator[Step]:
+        names = self._parts[rank, step]
+        if len(names) <= _PARTS_AT_ONCE:
+            yield self.read_step(rank, step)
+            return
+        last = self._read_part(rank, step, names[-1])
+        for name in names:
+            part = last if name == names[-1] else self._read_part(rank, step, name)
+            entries = sorted(part.entries, key=attrgetter("position"))
+            yield Step(entries, last.unobserved, last.ends_step, whole=False)
+
+    def _read_part(self, rank: int, step: int, name: str) -> layout.Part:
+        path = self._homes[rank] / "steps" / name
+        part = read_document(path, layout.Part)
+        source = PartSource(f"{self._homes[rank]}/tensors", part.sketches, self._open)
+        source.check_sizes(part.files)
+        for entry in part.entries:
+            entry.rank, entry.step, entry.source = rank, step, source
+            if flaw := layout.flaw_of(entry):
+                raise FormatError(f"{path} is damaged: {entry.name[:80]!r} {flaw}")
+        return part
+
+
+def _read_setup(path: Path) -> Setup:
+    return checked(read_document(path, Setup), path)
 
 
 def _optional(path: Path, schema: type[T]) -> T | None:
@@ -229,6 +255,8 @@ def _list_parts(folder: Path) -> list[tuple[int, int, int, str]]:
 
 
 def _open_tensors(folder: str, name: str) -> TensorFile:
+    if not os.path.isfile(os.path.join(folder, name)):
+        raise FormatError(f"{os.path.join(folder, name)} is missing")
     return TensorFile(Path(folder, name))
 
 
@@ -261,7 +289,9 @@ class PartSource:
         if entry.inline is not None:
             return dtypes.from_bytes(entry.inline, entry.dtype, entry.shape, 0, len(entry.inline))
         assert entry.file is not None
-        return self.open(self.folder, entry.file).view(entry.digest.hash, entry.dtype, entry.shape)
+        # A file of one tensor is not kept open, so that its pages go once it has been read.
+        opener = _open_tensors if entry.file.startswith(entry.digest.hash) else self.open
+        return opener(self.folder, entry.file).view(entry.digest.hash, entry.dtype, entry.shape)
 
     def sketch(self, entry: Entry) -> Array:
         assert entry.dtype is not None

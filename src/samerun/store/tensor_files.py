@@ -64,12 +64,27 @@ def _spec(array: Array) -> safetensors.TensorSpec:
     return safetensors.TensorSpec(dtype=name, shape=shape, data_ptr=pointer, data_len=array.nbytes)
 
 
+class _Mapping(mmap.mmap):
+    """One of samerun's own, which is read-only. Dropping the pages of a user's could lose data."""
+
+
+def release(array: Array) -> None:
+    """Let go of the pages behind a contiguous view of a mapped file. It stays readable."""
+    whole = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    mapping = getattr(whole.base, "obj", None)
+    if isinstance(mapping, _Mapping) and array.nbytes:
+        start = array.ctypes.data - whole.ctypes.data
+        mapping.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, array.nbytes)
+
+
 def map_file(path: Path) -> Array:
     """Map a file read-only. It stays mapped while any view of the result is alive."""
     with path.open("rb") as file:
         if not os.fstat(file.fileno()).st_size:
             return np.frombuffer(b"", np.uint8)
-        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        return np.frombuffer(_Mapping(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 
 
 class TensorFile:

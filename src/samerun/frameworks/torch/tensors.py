@@ -5,7 +5,6 @@ from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any, cast
 
-import ml_dtypes
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -81,8 +80,11 @@ def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
 def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     """Return the NumPy dtype with the same bits."""
     name = dtype_name(dtype)
-    if name.startswith(("bfloat", "float8", "complex32")) and hasattr(ml_dtypes, name):
-        return np.dtype(name)
+    if name.startswith(("bfloat", "float8", "complex32")):
+        import ml_dtypes
+
+        if hasattr(ml_dtypes, name):
+            return np.dtype(name)
     if name in np.sctypeDict:
         return np.dtype(name)
     return np.dtype(f"u{dtype.itemsize}")  # packed and sub-byte types: their bits
