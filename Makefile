@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test lint benchmarks browser
+.PHONY: demo test test-pythons lint benchmarks browser
 
 demo: .venv/demo-installed
 	@$(BIN)/samerun record -o runs/old --overwrite examples/train_digits.py
@@ -11,6 +11,13 @@ demo: .venv/demo-installed
 
 test: .venv/dev-installed browser
 	$(BIN)/pytest -q -n 2 --dist loadgroup
+
+test-pythons: test-3.12 test-3.13
+
+test-3.%: .venv/dev-installed
+	test -x .venv-3.$*/bin/pip || "$$($(BIN)/python tests/pythons.py 3.$*)" -m venv .venv-3.$*
+	.venv-3.$*/bin/pip install --quiet --no-compile -r requirements/core.txt
+	.venv-3.$*/bin/pytest -q -n 2 --no-frameworks
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

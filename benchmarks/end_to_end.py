@@ -18,9 +18,14 @@ def models():
         yield model.eval()
 
 
-def ours():
+def plain():
+    for model in pair:
+        model(tokens)
+
+
+def ours(level="auto"):
     for name, model in zip("ab", pair, strict=True):
-        with samerun.record(folder / "runs" / name) as run:
+        with samerun.record(folder / "runs" / name, level=level) as run:
             run.watch(model)(tokens)
     comparison = samerun.compare(folder / "runs" / "a", folder / "runs" / "b")
     assert comparison.culprit.module == "transformer.h.3.ln_2"
@@ -37,12 +42,13 @@ def clear():
 pair, times = list(models()), {}
 with scratch() as folder, torch.no_grad():
     # TorchLens wraps torch's functions from its first trace on, so it goes last.
-    for action in (lambda: [model(tokens) for model in pair], ours, theirs):
+    for action in (plain, ours, lambda: ours("digest"), theirs):
         for shape in [(1, 32), (4, 128)]:
             tokens = torch.randint(0, 50000, shape, generator=torch.Generator().manual_seed(0))
             times.setdefault(shape, []).extend(best(action, repeat=4, between=clear))
-for (samples, length), (plain, own, peer) in times.items():
+for (samples, length), (bare, full, digest, peer) in times.items():
     report(
-        f"distilgpt2, {samples} x {length} tokens: faster than TorchLens", peer / own, at_least=3
+        f"distilgpt2, {samples} x {length} tokens: faster than TorchLens", peer / full, at_least=3
     )
-    report(f"  samerun's {own:.2f} s over the two plain passes", own / plain)
+    report("  as digests", peer / digest, at_least=3)
+    report("  TorchLens over the two plain passes", peer / bare)

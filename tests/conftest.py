@@ -1,5 +1,6 @@
 import itertools
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -19,6 +20,25 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+FRAMEWORK = re.compile(
+    r"^(import|from) (jax|keras|kfp|models|pandas|playwright|tensorflow|torch|transformers)\b", re.M
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-frameworks", action="store_true", help="Run only tests that need none.")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("--no-frameworks") and collection_path.match("test_*.py"):
+        return bool(FRAMEWORK.search(collection_path.read_text())) or None
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--no-frameworks"):
+        items[:] = [item for item in items if not item.get_closest_marker("framework")]
 
 
 @pytest.fixture

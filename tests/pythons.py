@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,3 +16,7 @@ def find_python(version):
         if path and subprocess.run([path, "-c", ""], capture_output=True).returncode == 0:
             return str(path)
     return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"Python {version} is missing")
+
+
+if __name__ == "__main__":
+    print(find_python(sys.argv[1]))

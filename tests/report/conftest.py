@@ -2,7 +2,6 @@ import os
 import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 QUIET = [
     "--disable-background-networking",
@@ -15,6 +14,8 @@ QUIET = [
 
 @pytest.fixture(scope="module")
 def browser():
+    from playwright.sync_api import sync_playwright
+
     found = filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"]))
     if (path := next(found, None)) is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is missing")
