@@ -15,6 +15,7 @@ def examples(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
+@pytest.mark.framework
 def test_the_examples_run(page, script, python):
     done = python(script("\n".join(examples(page))))
 
@@ -35,6 +36,7 @@ def test_links_lead_somewhere():
             assert (page.parent / target).exists(), (page.name, target)
 
 
+@pytest.mark.framework
 def test_the_readme_opens_with_the_demo(cli):
     demo = ROOT / "examples" / "train_digits.py"
     cli("record", "-o", "old", demo)

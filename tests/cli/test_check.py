@@ -19,6 +19,7 @@ SCRIPT = """
         ("shuffle", 1, "input data"),
     ],
 )
+@pytest.mark.framework
 def test_check(cli, script, case, status, words):
     done = cli("check", script(SCRIPT), case)
 

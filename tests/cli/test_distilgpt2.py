@@ -2,6 +2,8 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
+
 SCRIPT = Path(__file__).parent.parent / "scripts" / "train_gpt2.py"
 FAULTS = {
     "input": (1, ""),
@@ -12,6 +14,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.framework
 def test_an_unchanged_script_on_a_real_model(cli, python, tmp_path):
     recorded = cli("record", "-o", "reference", SCRIPT, "none")
     assert recorded.returncode == 0, recorded.stderr

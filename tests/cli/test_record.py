@@ -93,6 +93,7 @@ TRAINING = """
 
 
 @pytest.mark.parametrize(("words", "steps"), [([], [0, 1, 2, 3]), (["own"], [0, 1, 2, 2])])
+@pytest.mark.framework
 def test_models_and_steps_are_found_unasked(script, cli, tmp_path, words, steps):
     done = cli("record", "-o", "run", script(TRAINING), *words)
 
@@ -102,6 +103,7 @@ def test_models_and_steps_are_found_unasked(script, cli, tmp_path, words, steps)
     assert [(e.name, e.step) for e in entries if e.kind == "value"] == [("loss", n) for n in steps]
 
 
+@pytest.mark.framework
 def test_eager_sees_inside_compiled_code(script, cli, tmp_path):
     source = """
         import torch

@@ -14,6 +14,7 @@ SCRIPT = TESTS / "scripts" / "trainers.py"
         (["generate"], "transformer.h.1.ln_2", [4]),
     ],
 )
+@pytest.mark.framework
 def test_an_unchanged_script_is_recorded_and_its_fault_found(
     cli, python, tmp_path, words, module, calls
 ):

@@ -13,7 +13,7 @@ FLOATS = [np.float32, ml_dtypes.bfloat16, np.float16, np.float64, ml_dtypes.floa
 SPECIAL = [0.0, -0.0, np.nan, np.inf, -np.inf, 1e-40, 6e-8, 3e38, -3e38]
 
 
-@pytest.fixture(params=["numpy", "numba"])
+@pytest.fixture(params=["numpy", pytest.param("numba", marks=pytest.mark.framework)])
 def backend(request, monkeypatch):
     scan = None
     if request.param == "numba":
@@ -68,6 +68,7 @@ def test_both_kernels_agree_with_float64(backend, pair, bounds):
 
 
 @pytest.mark.parametrize("cpu", [{}, {"NUMBA_CPU_NAME": "generic"}])
+@pytest.mark.framework
 def test_every_half_precision_value_decodes(python, script, tmp_path, cpu):
     source = """
         import numpy as np
@@ -110,6 +111,7 @@ def test_extreme_doubles_neither_overflow_nor_underflow(scale):
     assert kernel.measure(r, r * 1.5, Bounds()).rel_l2 == pytest.approx(0.5)
 
 
+@pytest.mark.framework
 def test_numba_loads_only_when_the_work_pays():
     accelerator = kernel.Accelerator()
 

@@ -124,6 +124,7 @@ PIPELINE = """
 
 
 @pytest.mark.parametrize("version", ["2.18", "1.8.22"])
+@pytest.mark.framework
 def test_the_yaml_compiles_in_a_pipeline(modules, script, tmp_path, version):
     user, python = modules(STEPS), sys.executable
     for name in ("write", "read", "ones", "total"):
@@ -156,6 +157,7 @@ def test_the_yaml_compiles_in_a_pipeline(modules, script, tmp_path, version):
     assert "def shout" in (tmp_path / "pipeline.yaml").read_text()
 
 
+@pytest.mark.framework
 def test_a_pipeline_runs_under_kfp_local(script, python):
     script(STEPS, "steps.py")
     source = """

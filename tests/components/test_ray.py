@@ -1,3 +1,5 @@
+import pytest
+
 STEPS = """
     import os, pathlib, time, samerun
 
@@ -17,6 +19,7 @@ STEPS = """
 """
 
 
+@pytest.mark.framework
 def test_a_map_on_two_nodes_survives_the_loss_of_a_worker(python, script, loopback, tmp_path):
     source = """
     from ray.cluster_utils import Cluster
@@ -40,6 +43,7 @@ def test_a_map_on_two_nodes_survives_the_loss_of_a_worker(python, script, loopba
     assert ((tmp_path / "marker").exists(), (tmp_path / "out2").read_text()) == (True, "abab")
 
 
+@pytest.mark.framework
 def test_a_local_ray_starts_on_loopback(python, script, loopback):
     source = """
     import ray

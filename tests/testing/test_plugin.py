@@ -1,3 +1,5 @@
+import pytest
+
 TESTS = """
     import os, pytest
 
@@ -47,6 +49,7 @@ def test_a_failing_or_empty_test_stores_nothing(python, script, tmp_path):
     assert not list(tmp_path.rglob("samerun.json"))
 
 
+@pytest.mark.framework
 def test_models_are_watched_unasked(python, script):
     source = """
         import os

@@ -110,13 +110,38 @@ def _strip(reference: Any, candidate: Any, atol: Any, rtol: Any) -> Any:
     return dd, rr, cc, rc, worst, peak, suspects
 
 
+@njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})  # type: ignore[untyped-decorator]
+def _plain_strip(reference: Any, candidate: Any) -> Any:
+    """Do what `_strip` does, in two thirds of the time, where there are no bounds and all is
+    finite. Anything that is not shows in the maxima."""
+    dd = rr = cc = rc = np.float32(0)
+    worst = peak = suspects = np.int32(0)
+    for i in range(reference.size):
+        r, c = _decode(reference[i]), _decode(candidate[i])
+        gap = c - r
+        dd += gap * gap
+        rr += r * r
+        cc += c * c
+        rc += r * c
+        size = np.int32(_as_bits(gap) & 0x7FFFFFFF)
+        worst = max(worst, size)
+        peak = max(peak, np.int32(_as_bits(r) & 0x7FFFFFFF))
+        suspects = np.int32(suspects + np.int32(size > 0))
+    return dd, rr, cc, rc, worst, peak, suspects
+
+
 @njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
 def _scan(reference: Any, candidate: Any, atol: Any, rtol: Any, block: Any, table: Any) -> None:
+    plain = True
     for start in range(0, reference.size, _STRIP):
-        end = start + _STRIP
-        dd, rr, cc, rc, worst, peak, suspects = _strip(
-            reference[start:end], candidate[start:end], atol, rtol
-        )
+        r, c = reference[start : start + _STRIP], candidate[start : start + _STRIP]
+        if start % block == 0:
+            plain = atol == 0 and rtol == 0
+        if plain:
+            dd, rr, cc, rc, worst, peak, suspects = _plain_strip(r, c)
+            plain = max(worst, peak) < _INFINITY
+        if not plain:
+            dd, rr, cc, rc, worst, peak, suspects = _strip(r, c, atol, rtol)
         row = table[start // block]
         row[0] += dd
         row[1] += rr

@@ -8,7 +8,6 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,7 +21,7 @@ from samerun.store.digest import content_hash, verified
 from samerun.store.documents import TEMPORARY_SUFFIX, read_document, write_document
 from samerun.store.dtypes import Array
 from samerun.store.entry import FileName, Shape, Shard
-from samerun.store.tensor_files import TensorFile, write_tensors
+from samerun.store.tensor_files import OpenFiles, TensorFile, write_tensors
 
 KIND = "checkpoint"
 SAVE_FILE = re.compile(r"(\d{8,18})-step(\d{1,18})\.json")
@@ -205,7 +204,7 @@ class CheckpointFile:
         self.path, self.saved = path, read_document(path, Saved)
         for setup in (self.saved.setup, self.saved.optimizers):
             checked(setup, path)
-        self._open = lru_cache(16)(TensorFile)
+        self._open = OpenFiles()
 
     def stored(self, state: Tagged) -> Stored:
         """Return where the tensor that `state` stands for lies."""
@@ -220,10 +219,9 @@ class CheckpointFile:
 
     def view(self, stored: Stored) -> Array:
         """Return a tensor, mapped and read-only."""
-        path = self.path.parent / "tensors" / stored.file
-        if not path.is_file():
-            raise FormatError(f"{path} is missing")
-        return self._open(path).view(stored.hash, stored.dtype, stored.shape)
+        return self._open.get(f"{self.path.parent}/tensors/{stored.file}").view(
+            stored.hash, stored.dtype, stored.shape
+        )
 
     def leaves(self) -> Iterator[tuple[str, State]]:
         """Yield each tensor and plain value, named by its member and keys."""

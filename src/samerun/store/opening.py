@@ -1,12 +1,14 @@
 """Opening whatever a path holds."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from samerun.errors import FormatError, MissingError
 from samerun.store import checkpoints, layout
 from samerun.store.checkpoint_run import CheckpointRun
 from samerun.store.documents import read_json
+from samerun.store.dtypes import by_name
 from samerun.store.readers import archives, dumps, weights
 from samerun.store.run import Run, RunFolder
 
@@ -48,4 +50,7 @@ def load(path: str | os.PathLike[str]) -> Run:
     """Open a run, or a file of tensors, and list its entries. `Entry.array` reads a tensor."""
     run = open_run(path)
     _ = run.entries, [run.setup_of(rank).roots for rank in run.steps]
+    for name in {entry.dtype for entry in run.entries if entry.dtype}:
+        with suppress(FormatError):
+            by_name(name)  # so that NumPy knows a name such as bfloat16
     return run

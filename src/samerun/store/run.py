@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from samerun.errors import FormatError
 from samerun.frameworks.ranks import MAX_RANKS
@@ -21,11 +21,10 @@ from samerun.store.digest import sketch_dtype, summarise
 from samerun.store.documents import read_document
 from samerun.store.dtypes import Array
 from samerun.store.entry import Entry, Unobserved
-from samerun.store.tensor_files import TensorFile
+from samerun.store.tensor_files import OpenFiles, TensorFile
 
 T = TypeVar("T")
 
-_OPEN_FILES = 16
 _PARTS_AT_ONCE = 3
 _FACTS = (
     "path", "steps", "cut_short", "never_called", "replayed", "start", "command", "flat",
@@ -149,7 +148,7 @@ class RunFolder(Run):
         self._parts: dict[tuple[int, int], list[str]] = {}
         self._homes = layout.rank_folders(path.absolute())
         self._described: list[int] = []
-        self._open = lru_cache(_OPEN_FILES)(_open_tensors)
+        self._open = OpenFiles()
         self._read_setup = lru_cache(2)(_read_setup)
         homes = {rank: home for rank, home in self._homes.items() if only in (None, rank)}
         # Endings are read first, so a run that finishes meanwhile does not look damaged.
@@ -254,26 +253,13 @@ def _list_parts(folder: Path) -> list[tuple[int, int, int, str]]:
     return sorted((int(m[1]), int(m[2]), int(m[3]), m[0]) for m in matches if m)
 
 
-def _open_tensors(folder: str, name: str) -> TensorFile:
-    if not os.path.isfile(os.path.join(folder, name)):
-        raise FormatError(f"{os.path.join(folder, name)} is missing")
-    return TensorFile(Path(folder, name))
-
-
-def _reopened(folder: str, sketches: str | None) -> PartSource:
-    return PartSource(folder, sketches, lru_cache(4)(_open_tensors))
-
-
 @dataclass
 class PartSource:
     """Where the tensors of one part lie. It can be sent to a process that sees the same files."""
 
     folder: str
     sketches: str | None
-    open: Callable[[str, str], TensorFile]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _reopened, (self.folder, self.sketches)
+    files: OpenFiles
 
     def check_sizes(self, sizes: dict[str, int]) -> None:
         """Equal hashes spare the read, so without this a truncated run could pass."""
@@ -290,8 +276,13 @@ class PartSource:
             return dtypes.from_bytes(entry.inline, entry.dtype, entry.shape, 0, len(entry.inline))
         assert entry.file is not None
         # A file of one tensor is not kept open, so that its pages go once it has been read.
-        opener = _open_tensors if entry.file.startswith(entry.digest.hash) else self.open
-        return opener(self.folder, entry.file).view(entry.digest.hash, entry.dtype, entry.shape)
+        path = f"{self.folder}/{entry.file}"
+        file = (
+            TensorFile(Path(path))
+            if entry.file.startswith(entry.digest.hash)
+            else self.files.get(path)
+        )
+        return file.view(entry.digest.hash, entry.dtype, entry.shape)
 
     def sketch(self, entry: Entry) -> Array:
         assert entry.dtype is not None
@@ -300,5 +291,5 @@ class PartSource:
         if entry.sketch is None or self.sketches is None:
             raise FormatError(f"{self.folder} is damaged: {entry.name} has no sketch")
         (start, length), dtype = entry.sketch, sketch_dtype(entry.dtype)
-        stored = self.open(self.folder, self.sketches).raw("sketches")
+        stored = self.files.get(f"{self.folder}/{self.sketches}").raw("sketches")
         return dtypes.from_bytes(stored, dtype.name, [length // dtype.itemsize], start, length)

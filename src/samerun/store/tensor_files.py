@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from samerun.store.dtypes import Array
 from samerun.store.entry import Count, Shape
 
 MAX_HEADER_BYTES = 100_000_000
+_OPEN_FILES, _OPEN_SLOTS = 16, 80_000
 
 DTYPES = {
     "BOOL": "bool",
@@ -92,6 +94,8 @@ class TensorFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        if not path.is_file():
+            raise FormatError(f"{path} is missing")
         content = map_file(path)
         length = int.from_bytes(content[:8].tobytes(), "little")
         if length > min(content.size - 8, MAX_HEADER_BYTES):
@@ -131,3 +135,30 @@ class TensorFile:
         if key not in self.slots:
             raise FormatError(f"{self.path} is damaged: it lacks the tensor {key}")
         return self.slots[key].data_offsets
+
+
+class OpenFiles:
+    """The files that were used last, kept open. A header of many small tensors is large."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, TensorFile] = {}
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return OpenFiles, ()
+
+    def get(self, path: str) -> TensorFile:
+        """Return the file, opening it if need be."""
+        with self._lock:
+            known = self._files.pop(path, None)
+            file = self._files[path] = known or TensorFile(Path(path))
+            while (
+                known is None
+                and len(self._files) > 4
+                and (
+                    len(self._files) > _OPEN_FILES
+                    or sum(len(other.slots) for other in self._files.values()) > _OPEN_SLOTS
+                )
+            ):
+                del self._files[next(iter(self._files))]
+            return file
