@@ -61,6 +61,23 @@ def test_values_survive_a_full_ring_and_being_overwritten(folder, waits, dtype):
     assert 1 < len(waits) < len(expected)
 
 
+def test_without_pinned_memory_tensors_are_copied_directly(logged, waits, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("out of memory")
+
+    monkeypatch.setattr(staging, "pinned_bytes", refuse)
+
+    assert samerun.load(logged(torch.ones(2))).entries[0].array().tolist() == [1, 1]
+
+
+def test_a_step_that_ends_in_a_graph_capture_leaves_the_device_alone(folder, waits, monkeypatch):
+    with samerun.record(folder()) as run:
+        samerun.log("x", torch.ones(2))
+        monkeypatch.setattr(transfer, "is_captured", lambda _: True)
+
+    assert (samerun.compare(run.path, run.path).counts["unchecked"], waits) == (1, [])
+
+
 def test_a_device_with_no_room_for_the_snapshot_is_copied_directly(logged, waits, monkeypatch):
     def refuse_every_other(*arguments, turns=itertools.count()):  # noqa: B008
         if next(turns) % 2:

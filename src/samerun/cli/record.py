@@ -55,10 +55,14 @@ def program_of(module: str | None, words: tuple[str, ...]) -> "Program":
 @click.option("--budget", default="2GB", metavar="SIZE", help="Tensor data kept under auto [2GB].")
 @click.option("--steps", metavar="A:B", help="Keep these steps in full, the others as digests.")
 @click.option("--include", multiple=True, metavar="GLOB", help="Record only these entries.")
-@click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out these entries.")
+@click.option("--exclude", multiple=True, metavar="GLOB", help="Do not record these entries.")
 @click.option("--eager", is_flag=True, help="Run compiled code eagerly, to see inside it.")
 @click.option("--replay", metavar="DIR", help="Judge each module on this run's inputs.")
-@click.option("--against", metavar="DIR", help="Stop at the first difference from this run.")
+@click.option(
+    "--against",
+    metavar="DIR",
+    help="Stop at the first difference from this run, as the next four options define it.",
+)
 @click.option(
     "--alone", is_flag=True, help="Record as one process, whatever RANK and WORLD_SIZE say."
 )

@@ -67,9 +67,7 @@ class Background:
             return
         add = partial(self._writer.add, step, entry)
         if array is None or array.nbytes <= _SMALL_BYTES:
-            self._batch.append(partial(add, None if array is None else array.copy(), None, keep))
-            if len(self._batch) >= _BATCH:
-                self._send()
+            self._hand_over(0, partial(add, None if array is None else array.copy(), None, keep))
         elif (room := self._ring.take(array.nbytes)) is not None:
             copy = room.view(array.dtype).reshape(array.shape)
             words = f"u{array.itemsize}" if array.itemsize in (1, 2, 4, 8) else array.dtype
@@ -93,9 +91,15 @@ class Background:
         if self._staging is None:
             from samerun.recording.staging import Staging
 
-            self._staging = Staging(self._send, self._queue.join)
+            self._staging = Staging(self._hand_over, self._drain)
         add = self._writer.add
-        if not self._staging.start(tensor, lambda array: add(step, entry, array, None, keep)):
+
+        def write(array: Array | None) -> None:
+            if array is None:
+                entry.dtype, entry.gap = None, "its step ended inside the capture of a CUDA graph"
+            add(step, entry, array, None, keep)
+
+        if not self._staging.start(tensor, write):
             self.add(step, entry, to_array(tensor), keep)
 
     def write_setup(self, setup: Setup) -> None:
@@ -133,6 +137,16 @@ class Background:
         except (OSError, UnicodeError) as error:
             self._failure = self._failure or error
             self._failed()
+
+    def _hand_over(self, size: int, *jobs: Job) -> None:
+        """Send jobs that hold `size` bytes, in a batch with others unless the thread is idle."""
+        self._batch += jobs
+        if len(self._batch) >= _BATCH or (size > _SMALL_BYTES and not self._queue.qsize()):
+            self._send()
+
+    def _drain(self) -> None:
+        self._send()
+        self._queue.join()
 
     def _send(self, *jobs: Job) -> None:
         batch, self._batch = [*self._batch, *jobs], []

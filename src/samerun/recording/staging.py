@@ -18,41 +18,59 @@ PINNED_BYTES = 256 * 2**20
 Job = Callable[[], None]
 
 
-class Staging:
-    """`send` passes jobs to the writing thread, and `drain` waits until it has done them all."""
+Write = Callable[[Array | None], None]
+"""Stores an entry, given its values, or None where they could not be waited for."""
 
-    def __init__(self, send: Callable[[Job, Job], None], drain: Job) -> None:
+
+class Staging:
+    """`send` passes jobs that free so many bytes to the writing thread, and `drain` waits until it
+    has done them all."""
+
+    def __init__(self, send: Callable[[int, Job, Job], None], drain: Job) -> None:
         self._send, self._drain = send, drain
-        self._ring = Ring(pinned_bytes(PINNED_BYTES))
-        self._flying: deque[tuple[Transfer | None, Job]] = deque()
+        self._ring: Ring | None = None
+        self._unpinnable = False
+        self._flying: deque[tuple[Transfer | None, Array, Write]] = deque()
         self._streams: dict[Any, Any] = {}
 
-    def start(self, tensor: Any, write: Callable[[Array], None]) -> bool:
+    def start(self, tensor: Any, write: Write) -> bool:
         """Begin a copy, which `write` gets later. Return False if it must be copied directly."""
         like = outline(tensor)
-        if like.nbytes > PINNED_BYTES:
+        if like.nbytes > PINNED_BYTES or (ring := self._pinned(tensor)) is None:
             return False
-        if (room := self._ring.take(like.nbytes)) is None:
+        if (room := ring.take(like.nbytes)) is None:
             self.land(wait=True)
             self._drain()
-            if (room := self._ring.take(like.nbytes)) is None:  # the writing thread has failed
+            if (room := ring.take(like.nbytes)) is None:  # the writing thread has failed
                 return False
         try:
             transfer = Transfer(tensor, room, self._streams)
         except RuntimeError:  # most likely no room on the device for the snapshot
-            self._flying.append((None, lambda: None))
+            self._flying.append((None, room, lambda _: None))
             return False
-        self._flying.append((transfer, partial(write, room.view(like.dtype).reshape(like.shape))))
+        self._flying.append((transfer, room.view(like.dtype).reshape(like.shape), write))
         self.land(wait=False)
         return True
 
     def land(self, *, wait: bool) -> None:
         """Pass on the copies that have arrived or, with `wait`, all of them."""
-        while self._flying:
-            transfer, write = self._flying[0]
-            if transfer is not None and not transfer.has_arrived():
+        while self._flying and self._ring is not None:
+            transfer, array, write = self._flying[0]
+            blocked = transfer is not None and transfer.is_blocked()
+            if blocked or (transfer is not None and not transfer.has_arrived()):
                 if not wait:
                     return
-                transfer.wait()
+                if transfer is not None and not blocked:
+                    transfer.wait()
             self._flying.popleft()
-            self._send(write, self._ring.give_back)
+            self._send(
+                array.nbytes, partial(write, None if blocked else array), self._ring.give_back
+            )
+
+    def _pinned(self, tensor: Any) -> Ring | None:
+        if self._ring is None and not self._unpinnable:
+            try:
+                self._ring = Ring(pinned_bytes(PINNED_BYTES, tensor))
+            except RuntimeError:
+                self._unpinnable = True
+        return self._ring

@@ -22,6 +22,8 @@ def notes(comparison: Comparison) -> Iterator[str]:
     counts, findings = comparison.counts, comparison.findings
     for side, reason in comparison.cut_short.items():
         yield f"The {side} was cut short: {plain(reason)}."
+    if any(reason.startswith("it holds no data (rank") for reason in comparison.cut_short.values()):
+        yield "If only one rank is meant to record, pass --alone (per_rank=False) when recording."
     if len(set(comparison.world_sizes.values())) > 1:
         one, other = (comparison.world_sizes[side] for side in ("reference", "candidate"))
         how = (

@@ -185,7 +185,8 @@ def _without_difference(comparison: Comparison) -> Iterator[str]:
             yield (
                 f"Largest error: step {largest.step}, {entry_name(largest)}, {difference(largest)}."
             )
-        if limits := [found.limit for found in close if found.limit]:
+        # A gradient that is zero in theory has a limit that says nothing about faults.
+        if limits := [found.limit for found in close if found.limit and found.limit < 1]:
             yield (
                 f"A fault with a relative error under {short(max(limits))} "
                 "could have passed as rounding."

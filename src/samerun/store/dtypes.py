@@ -14,7 +14,6 @@ from samerun.errors import FormatError
 Array = NDArray[Any]
 Family = Literal["float", "complex", "integer", "opaque"]
 
-MAX_DIMENSIONS = 32
 _OPAQUE_NAME = re.compile(r"[<|][SUV]\d{1,9}|<[Mm]8(\[\d{0,9}\w{1,2}\])?")
 _NUMERIC_NAME = re.compile(r"bool|(u?int|b?float|b?complex)\d\w*")
 

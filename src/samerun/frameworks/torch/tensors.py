@@ -52,6 +52,14 @@ def tensor_parts(tensor: torch.Tensor) -> list[tuple[Any, Any]] | None:
     return None
 
 
+def is_captured(tensor: torch.Tensor) -> bool:
+    """Whether this thread is capturing a CUDA graph on the tensor's device."""
+    if not tensor.is_cuda:
+        return False
+    with torch.cuda.device_of(tensor):
+        return bool(torch.cuda.is_current_stream_capturing())
+
+
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
     """Return the tensor's values on the host. The result may share the tensor's memory."""
     with unnoticed():
@@ -59,7 +67,7 @@ def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
             tensor = cast(Any, tensor)._local_tensor
         if type(tensor).__name__ == "AsyncCollectiveTensor":  # the program's own collective
             tensor = cast(Any, tensor).trigger_wait()
-        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        if is_captured(tensor):
             raise TypeError("a tensor has no values while a CUDA graph is being captured")
         if tensor.is_meta:
             raise TypeError("a tensor on the meta device has no values")

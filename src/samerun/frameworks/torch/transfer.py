@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from samerun.frameworks.torch.tensors import numpy_dtype, unnoticed
+from samerun.frameworks.torch.tensors import is_captured, numpy_dtype, unnoticed
 
 DEVICES = {"cuda"}
 
@@ -20,7 +20,7 @@ def can_transfer(tensor: torch.Tensor) -> bool:
             and tensor.layout == torch.strided
             and not (tensor.is_quantized or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
             and tensor.numel() > 0
-            and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+            and not is_captured(tensor)
         )
 
 
@@ -30,12 +30,11 @@ def outline(tensor: torch.Tensor) -> NDArray[Any]:
         return np.broadcast_to(np.zeros((), numpy_dtype(tensor.dtype)), tuple(tensor.shape))
 
 
-def pinned_bytes(size: int) -> NDArray[np.uint8]:
-    """Return host memory that a device can write to by itself."""
-    with unnoticed():
-        return torch.empty(
-            size, dtype=torch.uint8, device="cpu", pin_memory=torch.cuda.is_available()
-        ).numpy()
+def pinned_bytes(size: int, tensor: torch.Tensor) -> NDArray[np.uint8]:
+    """Return host memory that the tensor's device can write to by itself."""
+    # On the current device, pinning could open a context on a GPU that this rank never uses.
+    with unnoticed(), torch.cuda.device_of(tensor):
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=tensor.is_cuda).numpy()
 
 
 class Transfer:
@@ -44,7 +43,7 @@ class Transfer:
     def __init__(
         self, tensor: torch.Tensor, room: NDArray[np.uint8], streams: dict[Any, Any]
     ) -> None:
-        with unnoticed():
+        with unnoticed(), torch.cuda.device_of(tensor):
             device = torch.get_device_module(tensor.device)
             side = streams[tensor.device] = streams.get(tensor.device) or device.Stream(
                 tensor.device
@@ -59,6 +58,10 @@ class Transfer:
                 torch.from_numpy(room).copy_(self._snapshot.view(torch.uint8), non_blocking=True)
             self._done = device.Event()
             self._done.record(side)
+
+    def is_blocked(self) -> bool:
+        """Whether asking about it now would break the capture of a CUDA graph."""
+        return is_captured(self._snapshot)
 
     def has_arrived(self) -> bool:
         """Ask without waiting."""
