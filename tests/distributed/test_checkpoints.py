@@ -1,9 +1,12 @@
+import threading
+
 import numpy as np
 import pytest
 from jobs import as_rank
 
 import samerun
 from samerun.state import checkpoint as checkpoint_module
+from samerun.store import checkpoint_sets
 
 
 class Rank:
@@ -65,6 +68,20 @@ def test_saving_a_step_again_keeps_the_first_until_the_second_is_whole(tmp_path)
     ranks[0].checkpoint.save(1)
 
     assert restored(tmp_path) == [(1, 10), (1, 11)]
+
+
+def test_a_restore_waits_for_ranks_that_are_still_saving(tmp_path, monkeypatch):
+    fast, slow = (Rank(tmp_path, rank).save(1) for rank in range(2))
+    monkeypatch.setattr(checkpoint_sets, "in_process_group", lambda: True)
+    fast.save(2)
+    (saving := threading.Timer(0.1, slow.save, [2])).start()
+
+    assert fast.restore() == (2, 20)
+
+    saving.join()
+    monkeypatch.setattr(checkpoint_sets, "_PATIENCE", 0)
+    with pytest.warns(samerun.SamerunWarning, match="not every rank has saved step 3"):
+        assert fast.save(3).restore() == (2, 20)
 
 
 @pytest.fixture

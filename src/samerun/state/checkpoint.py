@@ -119,6 +119,8 @@ class Checkpoint:
 
         A restore that cannot be whole raises and changes nothing.
         """
+        self.wait()
+        self._writer.await_others()
         if step is not None and step not in self.steps:
             raise MissingError(f"{self.path} has no step {step}; it has {self.steps}")
         if not self.steps:

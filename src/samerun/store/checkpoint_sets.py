@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from samerun.errors import warn
 from samerun.frameworks.ranks import Job, in_process_group
 from samerun.store import checkpoints, layout
 
@@ -22,6 +24,8 @@ _MARKS = "finished"
 _MARK = re.compile(r"step(\d{1,18})-([0-9a-f]{16})-rank(\d{1,9})-of(\d{1,9})-(\d{8,18})(-alone)?")
 _MOST_AHEAD = 16
 """How many saves a rank keeps for others that have not finished theirs."""
+_PATIENCE = 60.0
+"""How many seconds a restore waits for them."""
 
 
 class SavedSet(NamedTuple):
@@ -72,6 +76,25 @@ class SetWriter:
         """Saves pair only with those of the same launch that went on from the same step. Half of
         one that a crash cut short must not be completed by the next job."""
         self._lineage, self._repeats = (self._job.launch, step), Counter[int]()
+        self._latest: tuple[int, str] | None = None
+
+    def await_others(self) -> None:
+        """Wait until this rank's latest save counts. A rank that restored sooner would go back
+        further than the slowest one, and none of their later saves would pair."""
+        if self._latest is None or not in_process_group():
+            return
+        deadline = time.monotonic() + _PATIENCE
+        while not any(
+            (marks[0].step, marks[0].origin) == self._latest
+            for marks in _finished(self._folder, _marks(self._folder))
+        ):
+            if time.monotonic() > deadline:
+                warn(
+                    f"not every rank has saved step {self._latest[0]} in {self._folder}, "
+                    "so they may not all restore the same step"
+                )
+                return
+            time.sleep(0.05)
 
     def write(self, step: int, saved: checkpoints.Saved, tensors: Sequence[Any]) -> None:
         """Save, and then drop what no rank needs any more."""
@@ -102,6 +125,7 @@ class SetWriter:
             return self._prune()
 
         checkpoints.write_checkpoint(folder / f"rank-{rank}", step, saved, tensors, finish)
+        self._latest = (step, origin) if world_size > 1 else None
 
     def _prune(self) -> list[Path]:
         marks = _marks(self._folder)
