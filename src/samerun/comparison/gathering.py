@@ -26,6 +26,12 @@ class _Ranks:
     def __init__(self, steps: Mapping[int, Step]) -> None:
         self.finished = all(step.finished for step in steps.values())
         self.unobserved = list(dict.fromkeys(u for s in steps.values() for u in s.unobserved))
+        self.untrained = {
+            rank
+            for rank, step in steps.items()
+            if not any(entry.kind in WEIGHT_KINDS for entry in step.entries)
+        }
+        """The ranks that ran no model with weights."""
         # Without one rank's share, a join would look like a difference.
         steps = made_whole(steps) if self.finished or len(steps) == 1 else {}
         self.entries: dict[Identity, dict[int, Entry]] = defaultdict(dict)
@@ -54,19 +60,32 @@ class _Ranks:
         held = self.entries.get(key, {})
         return [e for rank, e in held.items() if not self.split or self.leader.get(rank) == rank]
 
+    def lacking(self, key: Identity) -> set[int]:
+        """Return the ranks that owe a weight's gradient. Other entries may be one rank's alone,
+        and so may a gradient where only that rank's samples use the weight."""
+        kind, model, name, _ = key
+        if kind != "parameter_gradient" or self.split:
+            return set()
+        holders = self.entries.get(("parameter", model, name, 0), {})
+        return {*holders, *self.untrained} - self.entries[key].keys()
+
 
 def gather(reference: Mapping[int, Step], candidate: Mapping[int, Step]) -> list[Match]:
     """Return the two steps as rank 0, and then what any other rank holds that disagrees."""
     sides = _Ranks(reference), _Ranks(candidate)
     interleaved = _settle_batches(*sides)
     mains: list[dict[Identity, Entry]] = [{}, {}]
-    strays: dict[int, dict[Identity, dict[int, Entry]]] = defaultdict(lambda: defaultdict(dict))
+    strays: dict[int, dict[Identity, dict[int, Entry | None]]] = defaultdict(
+        lambda: defaultdict(dict)
+    )
     for number, side in enumerate(sides):
         for key in side.entries:
             main, *others = _as_one(side, sides[1 - number], key, interleaved)
             mains[number][key] = structs.replace(main, rank=0)
             for other in others:
                 strays[other.rank][key][number] = other
+            for rank in side.lacking(key):
+                strays[rank][key][number] = None
     steps = (
         Step(sorted(main.values(), key=lambda e: e.position), side.unobserved, side.finished)
         for main, side in zip(mains, sides, strict=True)
@@ -75,7 +94,11 @@ def gather(reference: Mapping[int, Step], candidate: Mapping[int, Step]) -> list
     for rank, entries in sorted(strays.items()):
         shared = [key for key in entries if key in mains[0] and key in mains[1]]
         held = (
-            [structs.replace(entries[key].get(n) or mains[n][key], rank=rank) for key in shared]
+            [
+                structs.replace(entry, rank=rank)
+                for key in shared
+                if (entry := entries[key].get(n, mains[n][key])) is not None
+            ]
             for n in (0, 1)
         )
         matches.append(Match(rank, *map(Step, held)))
