@@ -15,9 +15,10 @@ import samerun
 pytestmark = pytest.mark.xdist_group("gloo")
 EXAMPLE = TESTS.parent / "examples" / "train_ddp.py"
 JOBS = {
-    1: "plain plain+eps",
+    1: "plain plain+eps plain+twice",
     2: "fsdp fsdp+turns fsdp+blocks fsdp+moved fsdp+turns+eps fsdp+spoilt fsdp+turns+spoilt "
-    "fsdp+digest ddp+turns tp log_placements resume save_on_rank_zero",
+    "fsdp+digest ddp+turns tp log_placements resume save_on_rank_zero "
+    "ddp+turns+twice fsdp+turns+twice ddp+turns+twice+unsynced fsdp+turns+twice+unsynced",
     4: "hsdp+turns log_placements",
 }
 
@@ -95,6 +96,16 @@ def test_layouts_and_world_sizes_compare_with_each_other(runs):
     ungathered = samerun.compare(runs / "plain-1", runs / "ddp+turns-2")
     assert ungathered.verdict == "different"
     assert "The reference has 1 rank and the candidate 2. --gather" in str(ungathered)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
+def test_gradients_may_accumulate_unsynced_until_the_last_pass(runs, layout):
+    plain, good = runs / "plain+twice-1", runs / f"{layout}+turns+twice-2"
+    first = samerun.compare(plain, runs / f"{layout}+turns+twice+unsynced-2", gather=True).first
+
+    assert samerun.compare(plain, good, gather=True).verdict == "close"
+    assert samerun.compare(good, plain, gather=True).verdict == "close"
+    assert (first.step, first.kind) == (2, "parameter_gradient")
 
 
 def test_only_replicas_compare_across_ranks(runs):

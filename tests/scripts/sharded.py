@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import contextmanager, nullcontext
 
 import torch
 import torch.distributed as dist
@@ -39,6 +40,15 @@ def build(layout):
     return torch.nn.parallel.DistributedDataParallel(model) if "ddp" in layout else model
 
 
+@contextmanager
+def unsynced(model):
+    set_sync = getattr(model, "set_requires_gradient_sync", lambda _: None)
+    set_sync(False)
+    with getattr(model, "no_sync", nullcontext)():
+        yield
+    set_sync(True)
+
+
 def train(layout, model, optimizer, steps):
     for step in steps:
         batch = torch.randn(4, 5, 4, generator=torch.Generator().manual_seed(step))
@@ -46,9 +56,13 @@ def train(layout, model, optimizer, steps):
             batch = batch[rank::size] if "turns" in layout else batch.chunk(size)[rank]
         if "spoilt" in layout and (step, rank) == (1, size - 1):
             batch[0, 0] = 0
-        loss = model(batch).pow(2).mean()
         optimizer.zero_grad()
-        loss.backward()
+        if "twice" in layout:
+            with unsynced(model):
+                model(batch + 1).pow(2).mean().backward()
+        with unsynced(model) if "unsynced" in layout and step == 2 else nullcontext():
+            loss = model(batch).pow(2).mean()
+            loss.backward()
         optimizer.step()
         samerun.log("loss", loss.item())
         samerun.step()

@@ -5,7 +5,7 @@ Data parallelism averages gradients, so it minimises the mean of the ranks' loss
 averaged too, and the gradient of a joined activation is divided by the number of parts.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from functools import partial
 from itertools import takewhile
@@ -32,6 +32,9 @@ class _Ranks:
             if not any(entry.kind in WEIGHT_KINDS for entry in step.entries)
         }
         """The ranks that ran no model with weights."""
+        self.sharded = {
+            identity(entry) for step in steps.values() for entry in step.entries if entry.shard
+        }
         # Without one rank's share, a join would look like a difference.
         steps = made_whole(steps) if self.finished or len(steps) == 1 else {}
         self.entries: dict[Identity, dict[int, Entry]] = defaultdict(dict)
@@ -60,6 +63,10 @@ class _Ranks:
         held = self.entries.get(key, {})
         return [e for rank, e in held.items() if not self.split or self.leader.get(rank) == rank]
 
+    def accumulates(self, key: Identity) -> bool:
+        """Whether this is a weight's gradient that a later backward pass of the step adds to."""
+        return key[0] == "parameter_gradient" and (*key[:3], key[3] + 1) in self.entries
+
     def lacking(self, key: Identity) -> set[int]:
         """Return the ranks that owe a weight's gradient. Other entries may be one rank's alone,
         and so may a gradient where only that rank's samples use the weight."""
@@ -73,6 +80,8 @@ class _Ranks:
 def gather(reference: Mapping[int, Step], candidate: Mapping[int, Step]) -> list[Match]:
     """Return the two steps as rank 0, and then what any other rank holds that disagrees."""
     sides = _Ranks(reference), _Ranks(candidate)
+    _align_synced_gradients(*sides)
+    _align_synced_gradients(*sides[::-1])
     interleaved = _settle_batches(*sides)
     mains: list[dict[Identity, Entry]] = [{}, {}]
     strays: dict[int, dict[Identity, dict[int, Entry | None]]] = defaultdict(
@@ -103,6 +112,24 @@ def gather(reference: Mapping[int, Step], candidate: Mapping[int, Step]) -> list
         )
         matches.append(Match(rank, *map(Step, held)))
     return matches
+
+
+def _align_synced_gradients(side: _Ranks, other: _Ranks) -> None:
+    """A shard gets no gradient from a backward pass that FSDP2 does not sync. So pair the ones
+    that `side` has with the last ones of `other`."""
+    ours, theirs = (
+        Counter(key[:3] for key in ranks.entries if key[0] == "parameter_gradient")
+        for ranks in (side, other)
+    )
+    for weight, count in ours.items():
+        if (*weight, 0) in side.sharded and (unsynced := theirs[weight] - count) > 0:
+            synced = [side.entries.pop((*weight, call), None) for call in range(count)]
+            for call in range(unsynced):
+                other.entries.pop((*weight, call), None)
+            for call, held in enumerate(filter(None, synced), unsynced):
+                side.entries[*weight, call] = {
+                    rank: structs.replace(entry, call=call) for rank, entry in held.items()
+                }
 
 
 def _settle_batches(one: _Ranks, other: _Ranks) -> bool:
@@ -139,14 +166,16 @@ def _as_one(side: _Ranks, other: _Ranks, key: Identity, interleaved: bool) -> li
         first,
         *(e for e in held.values() if e is not first and content(e) != content(first)),
     ]
-    if len(parts) < 2 or first.kind in WEIGHT_KINDS or any(part.dtype is None for part in parts):
+    # Under `no_sync`, ranks agree on a gradient only after the last pass.
+    replicated = first.kind in WEIGHT_KINDS and not (side.split and side.accumulates(key))
+    if len(parts) < 2 or replicated or any(part.dtype is None for part in parts):
         return replicas
     if side.split and any(
         content(e) != content(held.get(side.leader.get(rank, rank), e)) for rank, e in held.items()
     ):
         return [as_gap(first, "ranks with the same data hold parts of it that carry no placement")]
     theirs = other.parts(key) if other.split else other.parts(key)[:1]
-    if (axis := _axis(parts, theirs)) is not None:
+    if first.kind not in WEIGHT_KINDS and (axis := _axis(parts, theirs)) is not None:
         shape = (*first.shape[:axis], sum(p.shape[axis] for p in parts), *first.shape[axis + 1 :])
         batch = side.data[min(side.data)][0].shape[0] if side.split and interleaved else 1
         averaged = side.split and first.kind in GRADIENT_KINDS
