@@ -1,5 +1,6 @@
 """Jobs against the one process that they stand for. Their ranks run one after another here."""
 
+import numpy as np
 import pytest
 from jobs import as_rank
 from models import Net, batch
@@ -34,3 +35,15 @@ def test_a_rank_may_evaluate_alone(folder):
     comparison = samerun.compare(job(folder(), [2]), job(folder(), [2, 2]), gather=True)
 
     assert comparison.verdict == "identical"
+
+
+@pytest.mark.parametrize(("halves", "verdict"), [("0101", "identical"), ("0100", "different")])
+def test_tensor_parallel_groups_may_repeat_each_other(folder, halves, verdict):
+    whole, one, four = np.arange(12.0).reshape(3, 4), folder(), folder()
+    with samerun.record(one):
+        samerun.log("x", whole)
+    for rank, half in enumerate(halves):
+        with as_rank(rank, 4), samerun.record(four):
+            samerun.log("x", np.hsplit(whole, 2)[int(half)])
+
+    assert samerun.compare(one, four, gather=True).verdict == verdict

@@ -175,6 +175,7 @@ def _as_one(side: _Ranks, other: _Ranks, key: Identity, interleaved: bool) -> li
     ):
         return [as_gap(first, "ranks with the same data hold parts of it that carry no placement")]
     theirs = other.parts(key) if other.split else other.parts(key)[:1]
+    parts = parts if side.split else _one_group(parts, theirs)
     if first.kind not in WEIGHT_KINDS and (axis := _axis(parts, theirs)) is not None:
         shape = (*first.shape[:axis], sum(p.shape[axis] for p in parts), *first.shape[axis + 1 :])
         batch = side.data[min(side.data)][0].shape[0] if side.split and interleaved else 1
@@ -186,6 +187,15 @@ def _as_one(side: _Ranks, other: _Ranks, key: Identity, interleaved: bool) -> li
     if side.split and alike and len(replicas) > 1:
         return [combined(parts, first.shape, partial(reduced, parts, "avg"))]
     return replicas
+
+
+def _one_group(parts: list[Entry], theirs: list[Entry]) -> list[Entry]:
+    """Return the parts of the first tensor-parallel group, if all the others repeat them."""
+    for size in range(2, len(parts) // 2 + 1):
+        if not len(parts) % size and _axis(parts[:size], theirs) is not None:
+            repeated = all(content(p) == content(parts[n % size]) for n, p in enumerate(parts))
+            return parts[:size] if repeated else parts
+    return parts
 
 
 def _axis(parts: list[Entry], theirs: list[Entry]) -> int | None:
