@@ -57,6 +57,16 @@ def test_a_killed_rank_is_named(tmp_path, script, folder):
     assert "killed, or is still being written (rank 1 of 2)" in str(comparison)
 
 
+def test_a_dead_rank_is_named_beside_those_that_it_brought_down(folder):
+    path = folder()
+    with pytest.raises(RuntimeError), as_rank(0, 2), samerun.record(path):
+        raise RuntimeError
+
+    assert samerun.load(path).why_cut_short == (
+        "it ended with RuntimeError (rank 0 of 2); it holds no data (rank 1 of 2)"
+    )
+
+
 @pytest.mark.parametrize("present", [[0], [1]])
 def test_a_rank_that_never_started_is_never_identical(folder, present):
     whole, half = record(folder(), 2), record(folder(), 2, present)

@@ -99,10 +99,13 @@ class Run(ABC):
 
     @property
     def why_cut_short(self) -> str | None:
-        """The first reason in `cut_short`, with the ranks that it holds for."""
-        reason = next(iter(self.cut_short.values()), None)
-        if reason is None or self.world_size == 1:
-            return reason
+        """The first few reasons in `cut_short`: a rank that dies makes the others fail too."""
+        reasons = list(dict.fromkeys(self.cut_short.values()))
+        if not reasons or self.world_size == 1:
+            return next(iter(reasons), None)
+        return "; ".join(map(self._with_ranks, reasons[:3]))
+
+    def _with_ranks(self, reason: str) -> str:
         ranks = [str(rank) for rank, own in self.cut_short.items() if own == reason]
         listed = ", ".join(ranks[:5] + ["..."] * (len(ranks) > 5))
         return f"{reason} (rank{'s' * (len(ranks) > 1)} {listed} of {self.world_size})"
