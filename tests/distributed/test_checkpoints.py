@@ -84,6 +84,17 @@ def test_a_restore_waits_for_ranks_that_are_still_saving(tmp_path, monkeypatch):
         assert fast.save(3).restore() == (2, 20)
 
 
+def test_saves_that_never_pair_are_warned_of(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint_sets, "_MOST_AHEAD", 2)
+    ranks = [Rank(tmp_path, rank).save(1) for rank in range(2)]
+    ranks[0].restore()
+    for rank in ranks:
+        rank.save(2, 3)
+
+    with pytest.warns(samerun.SamerunWarning, match="the last 2 saves .* cannot be restored"):
+        ranks[0].save(4)
+
+
 @pytest.fixture
 def damaged(tmp_path):
     for rank in range(2):

@@ -132,7 +132,13 @@ class SetWriter:
         own = [mark for mark in marks if mark.rank == self._job.rank]
         finished = _finished(self._folder, marks)[: self._keep]
         kept = [mark for members in finished for mark in members if mark.rank == self._job.rank]
-        kept += [mark for mark in own if not kept or mark.number > kept[0].number][:_MOST_AHEAD]
+        ahead = [mark for mark in own if not kept or mark.number > kept[0].number]
+        if len(ahead) > _MOST_AHEAD:
+            warn(
+                f"the last {_MOST_AHEAD} saves in {self._folder} cannot be restored. Every rank "
+                "must save and restore the same steps; otherwise pass per_rank=False"
+            )
+        kept += ahead[:_MOST_AHEAD]
         for mark in own:
             if mark not in kept:
                 (self._folder / _MARKS / mark.name).unlink(missing_ok=True)
