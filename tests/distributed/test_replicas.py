@@ -40,3 +40,12 @@ def test_a_rank_may_evaluate_alone_but_not_leave_early(folder):
     verdicts = [samerun.compare_ranks(job(folder(), steps)).verdict for steps in ([3, 2], [3, 1])]
 
     assert verdicts == ["identical", "inconclusive"]
+
+
+def test_a_rank_whose_weights_pair_with_none_is_not_vouched_for(folder):
+    path = folder()
+    for rank, name in enumerate(["model_1", "model", "model"]):
+        with as_rank(rank, 3), samerun.record(path) as run:
+            run.watch(Net(), name=name)(batch(rank))
+
+    assert samerun.compare_ranks(path).verdict == "inconclusive"

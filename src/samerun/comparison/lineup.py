@@ -97,6 +97,9 @@ class Replicas(Lineup):
             for r in run.steps
             if not run.has_step(r, step) and (step != self.steps[-1] or r in run.cut_short)
         ]
+        # Ranks that agree must not vouch for one whose weights pair with nobody's.
+        if paired := {e.rank for entries in holders.values() if entries[1:] for e in entries}:
+            absent += {entries[0].rank for entries in holders.values()} - paired
         matches = {
             rank: Match(rank, Step(), Step(finished=rank not in absent))
             for rank in sorted(run.steps)
