@@ -8,8 +8,7 @@ from torch import nn
 
 import samerun
 from samerun.recording import numbering
-from samerun.store import layout
-from samerun.store import run as run_module
+from samerun.store import layout, run_folder
 
 
 @pytest.fixture
@@ -18,7 +17,7 @@ def both_ways(monkeypatch):
 
     def compare(*runs, **options):
         for parts in (10**6, 1):
-            monkeypatch.setattr(run_module, "_PARTS_AT_ONCE", parts)
+            monkeypatch.setattr(run_folder, "_PARTS_AT_ONCE", parts)
             yield samerun.compare(*runs, **options)
 
     return compare

@@ -31,7 +31,7 @@ def restored(path, size=2):
 
 def test_a_step_counts_once_every_rank_has_finished(tmp_path):
     Rank(tmp_path, 0).save(1, 2, 3, 4, 5)
-    with pytest.warns(samerun.SamerunWarning, match="no step that all have finished"):
+    with pytest.warns(samerun.SamerunWarning, match="step 5 .* only one rank has ever saved"):
         assert restored(tmp_path) == [(None, 0), (None, 0)]
 
     Rank(tmp_path, 1).save(1, 2, 3)
@@ -132,6 +132,17 @@ def test_one_rank_can_save_for_all(tmp_path):
     Rank(tmp_path, 0, per_rank=False).save(1)
 
     assert restored(tmp_path) == [(1, 10), (1, 10)]
+
+
+def test_a_folder_that_one_process_has_kept_goes_on_with_one_rank(tmp_path):
+    Rank(tmp_path, 0, 1).save(1)
+    saver = Rank(tmp_path, 0).save(2)
+    with pytest.warns(samerun.SamerunWarning, match="step 2 .* pass per_rank=False"):
+        assert restored(tmp_path) == [(1, 10), (1, 10)]
+
+    saver.save(3)
+
+    assert restored(tmp_path) == [(3, 30), (3, 30)]
 
 
 def test_a_diff_of_checkpoints_names_the_rank(tmp_path):

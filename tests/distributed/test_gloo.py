@@ -17,7 +17,7 @@ EXAMPLE = TESTS.parent / "examples" / "train_ddp.py"
 JOBS = {
     1: "plain plain+eps plain+twice",
     2: "fsdp fsdp+turns fsdp+blocks fsdp+moved fsdp+turns+eps fsdp+spoilt fsdp+turns+spoilt "
-    "fsdp+digest ddp+turns tp log_placements resume save_on_rank_zero "
+    "fsdp+digest ddp+turns tp log_placements replay resume save_on_rank_zero "
     "ddp+turns+twice fsdp+turns+twice ddp+turns+twice+unsynced fsdp+turns+twice+unsynced",
     4: "hsdp+turns log_placements",
 }
@@ -93,6 +93,8 @@ def test_layouts_and_world_sizes_compare_with_each_other(runs):
     assert samerun.compare(runs / "ddp+turns-2", runs / "fsdp+turns-2").exit_status == 0
     assert samerun.compare(runs / "fsdp+turns-2", runs / "hsdp+turns-4").exit_status == 0
     assert samerun.compare(runs / "plain-1", runs / "ddp+turns-2", gather=True).exit_status == 0
+    accumulated = [runs / f"{layout}+turns+twice-2" for layout in ("ddp", "fsdp")]
+    assert samerun.compare(*accumulated, gather=True).exit_status == 0
     ungathered = samerun.compare(runs / "plain-1", runs / "ddp+turns-2")
     assert ungathered.verdict == "different"
     assert "The reference has 1 rank and the candidate 2. --gather" in str(ungathered)

@@ -16,6 +16,7 @@ def test_it_stops_in_the_module_that_differs(watched):
 
     assert caught.value.comparison.culprit.module == "blocks.1.norm"
     assert caught.value.comparison.counts["different"] == 1
+    assert "optimizer" not in [change.path for change in caught.value.comparison.setup]
     assert "h = self.norm(x)" in "".join(traceback.format_tb(caught.tb))
 
 

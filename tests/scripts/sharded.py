@@ -98,6 +98,20 @@ def record(layout):
     assert all(map(torch.equal, *results)), "recording changed the run"
 
 
+def replay():
+    for layout in ("fsdp", "tp"):
+        counts = []
+        for name, options in [("played", {}), ("replayed", {"replay": f"played-{layout}"})]:
+            model, optimizer = start(layout)
+            counts.append(-collectives())
+            with samerun.record(f"{name}-{layout}", **options) as run, torch.autocast("cpu"):
+                train(layout, run.watch(model), optimizer, range(1))
+            counts[-1] += collectives()
+            dist.barrier()
+        assert counts[0] == counts[1], "the replay added a collective"
+        assert samerun.compare(f"played-{layout}", f"replayed-{layout}").exit_status == 0
+
+
 def log_placements():
     partial = DTensor.from_local(WHOLE * (rank + 1) / sum(range(size + 1)), mesh, [Partial()])
     placed = [distribute_tensor(WHOLE, mesh, [how]) for how in (Shard(0), Shard(1), Replicate())]
@@ -133,5 +147,5 @@ def save_on_rank_zero():
 
 
 for word in sys.argv[1:]:
-    globals()[word]() if word in ("log_placements", "resume", "save_on_rank_zero") else record(word)
+    globals()[word]() if word in globals() else record(word)
 dist.destroy_process_group()

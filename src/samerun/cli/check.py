@@ -69,7 +69,7 @@ def check(
 
 def _report(comparison: "Comparison", run: Path) -> Iterator[str]:
     from samerun.store.description import ENVIRONMENT
-    from samerun.store.run import RunFolder
+    from samerun.store.run_folder import RunFolder
 
     if comparison.verdict == "identical":
         yield "DETERMINISTIC: two runs gave the same bits"

@@ -97,12 +97,14 @@ def build(target: str, output: str | None, **options: Any) -> None:
 @component.command()
 @click.argument("target", metavar="(component.yaml | FILE.py:FUNCTION)")
 @click.argument("words", nargs=-1, metavar="[NAME=VALUE]...")
-@click.option("--runner", type=click.Choice(["local", "ray"]), default="local")
+@click.option(
+    "--runner", type=click.Choice(["local", "ray"]), default="local", help="Where it runs."
+)
 @click.option("--address", help="The Ray cluster. The default is RAY_ADDRESS, or a local one.")
 @click.option("--package", "packages", multiple=True, help="Run in an environment with this.")
 @click.option("--record", metavar="DIR", help="Bring back a samerun run.")
 @click.option("--cache", is_flag=True, help="Reuse a result for the same code and inputs.")
-@click.option("--timeout", type=float, metavar="SECONDS")
+@click.option("--timeout", type=float, metavar="SECONDS", help="Stop a task that takes longer.")
 @click.option("--without-image", is_flag=True, help="Run another tool's command on this machine.")
 def run(target: str, words: tuple[str, ...], packages: tuple[str, ...], **settings: Any) -> int:
     """Run a component, and print its outputs as one JSON object."""

@@ -42,9 +42,7 @@ def tolerance_options(command: F) -> F:
 @click.option("--rename", metavar="FILE", help="Map the candidate's names to the reference's.")
 @click.option("--first", is_flag=True, help="Stop at the first difference.")
 @click.option("--across-ranks", is_flag=True, help="Compare the weights of one run's replicas.")
-@click.option(
-    "--gather", is_flag=True, help="Compare runs of unequal world sizes as one process each."
-)
+@click.option("--gather", is_flag=True, help="Compare each run's ranks as one process.")
 @click.option(
     "--runner", type=click.Choice(["local", "ray"]), default="local", help="Where tensors are read."
 )

@@ -48,8 +48,8 @@ def compare(
             reference's. `*` stands for one part.
         progress: Called from time to time with the share of the work that is done.
         first: Stop at the first difference.
-        gather: Where the runs have different numbers of ranks, compare each as one process. Runs
-            with sharded tensors always are.
+        gather: Compare each run's ranks as one process. Sharded runs of unequal world sizes
+            always are.
         runner: With `ray`, a cluster reads the tensors: the one at `address` or `RAY_ADDRESS`,
             or else a local one.
     """

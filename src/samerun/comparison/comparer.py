@@ -188,9 +188,11 @@ class Comparer:
         culprit = lead.culprit if lead else None
         focus = Focus(culprit.model, culprit.module, culprit.cause) if culprit else None
         found = changes(ours, theirs, focus) if ours.tables and theirs.tables else ()
-        return tuple(
-            c for c in found if reference.start == candidate.start or not is_progress(c.path)
-        )
+        if reference.start != candidate.start:
+            found = tuple(change for change in found if not is_progress(change.path))
+        # A run that was cut short may not have come to use its optimizer yet.
+        unreached = set(ours.roots) - set(theirs.roots) if candidate.cut_short else set()
+        return tuple(change for change in found if change.path not in unreached)
 
     def _unseen(self, *runs: Run) -> Iterator[Unseen]:
         ours, theirs = (

@@ -34,8 +34,8 @@ class Lineup:
         one, other = open_run(reference), open_run(candidate)
         self.rename: dict[str, Any] = read_renames(rename)
         self.runs = align_runs(one, RenamedRun(other, self.rename) if self.rename else other)
-        self.gathered = one.world_size != other.world_size and (
-            gather or any(run.sharded or run.flat for run in self.runs)
+        self.gathered = gather or (
+            one.world_size != other.world_size and any(run.sharded or run.flat for run in self.runs)
         )
         start = max(run.start for run in self.runs)
         self.steps = sorted(

@@ -20,7 +20,7 @@ from samerun.errors import SamerunError
 from samerun.frameworks.ray_cluster import connect
 from samerun.store.entry import Entry
 from samerun.store.globs import Globs
-from samerun.store.run import PartSource
+from samerun.store.run_folder import PartSource
 
 _TASK_ELEMENTS = 2**26
 _TASK_PAIRS = 5_000

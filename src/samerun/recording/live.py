@@ -20,7 +20,8 @@ from samerun.store.dtypes import Array
 from samerun.store.entry import Entry
 from samerun.store.globs import Globs
 from samerun.store.loose import holding
-from samerun.store.run import RunFolder, Step
+from samerun.store.run import Step
+from samerun.store.run_folder import RunFolder
 
 
 class LiveCheck:

@@ -22,9 +22,8 @@ from samerun.setup.traceable import is_traceable
 from samerun.state.encoding import Encoder
 from samerun.state.restoring import MisfitError, Plan
 from samerun.store import checkpoints
-from samerun.store.checkpoint_sets import SetWriter, finished_sets, withdraw
+from samerun.store.checkpoint_sets import SetWriter, finished_sets, stranded_step, withdraw
 from samerun.store.description import Setup, storable
-from samerun.store.layout import rank_folders
 
 RANDOM = "global_random"
 _CHANGES_SHOWN = 8
@@ -123,13 +122,13 @@ class Checkpoint:
         self._writer.await_others()
         if step is not None and step not in self.steps:
             raise MissingError(f"{self.path} has no step {step}; it has {self.steps}")
+        if step is None and (stranded := stranded_step(self.path)) is not None:
+            warn(
+                f"step {stranded} in {self.path} does not count, as "
+                "only one rank has ever saved there. "
+                "If that is meant, pass per_rank=False."
+            )
         if not self.steps:
-            if self.path.is_dir() and (ranks := len(rank_folders(self.path))):
-                warn(
-                    f"{self.path} has saves from {ranks} of the ranks, "
-                    "but no step that all have finished. "
-                    "If one rank saves for all of them, pass per_rank=False."
-                )
             return None
         with ExitStack() as locks:
             step, file = self._latest_intact(step, locks)

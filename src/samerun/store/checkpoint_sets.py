@@ -24,8 +24,8 @@ _MARKS = "finished"
 _MARK = re.compile(r"step(\d{1,18})-([0-9a-f]{16})-rank(\d{1,9})-of(\d{1,9})-(\d{8,18})(-alone)?")
 _MOST_AHEAD = 16
 """How many saves a rank keeps for others that have not finished theirs."""
-_PATIENCE = 60.0
-"""How many seconds a restore waits for them."""
+_PATIENCE = 5.0
+"""How many seconds a restore waits for them to begin."""
 
 
 class SavedSet(NamedTuple):
@@ -57,6 +57,13 @@ def finished_sets(folder: Path) -> list[SavedSet]:
     return sets + single
 
 
+def stranded_step(folder: Path) -> int | None:
+    """Return the latest step saved, if it does not count and no other rank has begun a save."""
+    marks = _marks(folder)
+    lone = marks and marks[0].world_size > 1 and len(layout.rank_folders(folder)) == 1
+    return marks[0].step if lone and not marks[0].alone else None
+
+
 def withdraw(path: Path) -> None:
     """Stop a rank's damaged document from counting, so that all ranks fall back together."""
     folder = path.parent.parent
@@ -84,17 +91,20 @@ class SetWriter:
         if self._latest is None or not in_process_group():
             return
         deadline = time.monotonic() + _PATIENCE
-        while not any(
-            (marks[0].step, marks[0].origin) == self._latest
-            for marks in _finished(self._folder, _marks(self._folder))
-        ):
-            if time.monotonic() > deadline:
-                warn(
-                    f"not every rank has saved step {self._latest[0]} in {self._folder}, "
-                    "so they may not all restore the same step"
-                )
-                return
+        while not self._latest_counts() and time.monotonic() < deadline:
             time.sleep(0.05)
+        for other in () if self._latest_counts() else layout.rank_folders(self._folder).values():
+            with checkpoints.locked(other, writing=False):  # held for as long as it is saving
+                pass
+        if not self._latest_counts():
+            warn(
+                f"not every rank has saved step {self._latest[0]} in {self._folder}, "
+                "so they may not all restore the same step"
+            )
+
+    def _latest_counts(self) -> bool:
+        finished = _finished(self._folder, _marks(self._folder))
+        return any((marks[0].step, marks[0].origin) == self._latest for marks in finished)
 
     def write(self, step: int, saved: checkpoints.Saved, tensors: Sequence[Any]) -> None:
         """Save, and then drop what no rank needs any more."""
@@ -115,8 +125,14 @@ class SetWriter:
         origin = xxhash.xxh3_64_hexdigest(repr((self._lineage, self._repeats[step])).encode())
 
         def finish(saves: list[tuple[int, Path]]) -> list[Path]:
-            # Collectives let no rank fall two saves behind, so the others never save here.
-            alone = len(saves) > 1 and in_process_group() and len(layout.rank_folders(folder)) == 1
+            lone = len(layout.rank_folders(folder)) == 1
+            # Collectives let no rank fall two saves behind, so the others never save here. Nor
+            # will they where one process has been saving for the job before.
+            alone = (
+                lone
+                and len(saves) > 1
+                and (in_process_group() or bool(checkpoints.list_saves(folder)))
+            )
             number = saves[0][1].name.partition("-")[0]
             name = f"step{step}-{origin}-rank{rank}-of{world_size}-{number}{'-alone' * alone}"
             (folder / _MARKS / name).touch()

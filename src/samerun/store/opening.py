@@ -10,7 +10,8 @@ from samerun.store.checkpoint_run import CheckpointRun
 from samerun.store.documents import read_json
 from samerun.store.dtypes import by_name
 from samerun.store.readers import archives, dumps, weights
-from samerun.store.run import Run, RunFolder
+from samerun.store.run import Run
+from samerun.store.run_folder import RunFolder
 
 RunLike = str | os.PathLike[str] | Run
 

@@ -23,7 +23,7 @@ from samerun.frameworks.torch.model import argument_names, join
 from samerun.frameworks.torch.state import from_numpy
 from samerun.frameworks.torch.tensors import dtype_name
 from samerun.frameworks.torch.watcher import Call, Watcher
-from samerun.frameworks.values import is_data, leaves, map_leaves
+from samerun.frameworks.values import is_data, is_distributed, leaves, map_leaves
 
 
 class Script(Protocol):
@@ -122,6 +122,8 @@ class ReplayWatcher(Watcher):
                 replacements.setdefault(id(leaf), deque()).append(
                     self._overwritten(call, kind, name, leaf)
                 )
+            elif getattr(leaf, "requires_grad", False):  # such as a DTensor
+                self._sink.unobserved(call.model.name, name, "inner_gradient")
         if not replacements:
             return value
         return map_leaves(
@@ -195,6 +197,9 @@ class ReplayWatcher(Watcher):
         # A cache object would be filled twice.
         if bits >= 23 or not all(is_data(leaf) for _, leaf in leaves("", [args, kwargs])):
             return
+        weights = (weight for m in call.model.members.values() for weight in m.tensors())
+        if any(w.sharded or is_distributed(tensor) for w, tensor in weights):
+            return  # it would repeat the model's collectives
         randomness, fed = GlobalRandomness(), self._thread.precision
         states = randomness.state_dict()
         buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
