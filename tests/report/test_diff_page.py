@@ -203,3 +203,12 @@ def test_a_huge_diff_says_what_it_left_out(page_of, logged, monkeypatch):
     assert page.get_by_role("treeitem").count() < 300
     page.fill("#search", "x.2999")
     assert page.inner_text("#matches").startswith("1 of 1,000")
+
+
+def test_what_follows_the_first_difference_is_not_called_identical(page_of, tmp_path):
+    np.savez(tmp_path / "a.npz", same=[1.0], first=[1.0], later=[1.0])
+    np.savez(tmp_path / "b.npz", same=[1.0], first=[2.0], later=[3.0])
+
+    page = page_of(tmp_path / "a.npz", tmp_path / "b.npz", first=True)
+
+    assert page.locator("[aria-selected] .mono").all_inner_texts() == ["same", "first"]

@@ -41,8 +41,9 @@ class Inspection:
             self._lineup = None
         self.intact = self._lineup is not None
         self.steps = sorted({*self.findings, *(self._lineup.steps if self._lineup else ())})
-        if comparison.stopped:
-            self.steps = [step for step in self.steps if step <= comparison.findings[-1].step]
+        self._last = comparison.findings[-1] if comparison.stopped else None
+        if self._last is not None:
+            self.steps = [step for step in self.steps if step <= self._last.step]
 
     def pairs(self, step: int) -> list[Pair]:
         """Return a step's pairs, in execution order for each rank."""
@@ -52,9 +53,17 @@ class Inspection:
         except (SamerunError, OSError):
             pairs = []
         if sum(pair.finding is not None for pair in pairs) == len(findings):
-            return pairs
+            return self._compared(pairs)
         self.intact = False
         return [Pair(None, None, _stand_in(found), n, found) for n, found in enumerate(findings)]
+
+    def _compared(self, pairs: list[Pair]) -> list[Pair]:
+        """Drop what follows the place where the comparison stopped: nobody looked at it."""
+        last = next((p for p in pairs if self._last and p.finding is self._last), None)
+        if last is None:
+            return pairs
+        end = last.position, last.entry.rank
+        return [pair for pair in pairs if pair.finding or (pair.position, pair.entry.rank) < end]
 
     def _reread(self, step: int, findings: list[Finding]) -> Iterator[Pair]:
         known: dict[object, Finding] = {
