@@ -8,6 +8,7 @@ from models import Net, train
 from playwright.sync_api import expect
 
 import samerun
+from samerun.comparison.inspection import Inspection
 from samerun.report import diff_rows
 
 
@@ -212,3 +213,18 @@ def test_what_follows_the_first_difference_is_not_called_identical(page_of, tmp_
     page = page_of(tmp_path / "a.npz", tmp_path / "b.npz", first=True)
 
     assert page.locator("[aria-selected] .mono").all_inner_texts() == ["same", "first"]
+
+
+def test_steps_that_a_live_check_never_reached_are_not_drawn_as_equal(folder):
+    def record(path, wrong=None, **options):
+        with samerun.record(path, **options):
+            for step in range(5):
+                samerun.log("x", np.full(2, 1.0 + (step == wrong)))
+                samerun.step()
+        return path
+
+    reference = record(folder())
+    with pytest.raises(samerun.Mismatch) as caught:
+        record(folder(), wrong=1, against=reference)
+
+    assert Inspection(caught.value.comparison).steps == [0, 1]

@@ -40,7 +40,7 @@ class Inspection:
         except (SamerunError, OSError):
             self._lineup = None
         self.intact = self._lineup is not None
-        self.steps = sorted({*self.findings, *(self._lineup.steps if self._lineup else ())})
+        self.steps = sorted({*self.findings, *(_shared(self._lineup) if self._lineup else ())})
         self._last = comparison.findings[-1] if comparison.stopped else None
         if self._last is not None:
             self.steps = [step for step in self.steps if step <= self._last.step]
@@ -81,6 +81,12 @@ class Inspection:
                     r and c and (is_identical(r, c) or not (r.digest and c.digest))
                 ):
                     yield pair
+
+
+def _shared(lineup: Lineup) -> set[int]:
+    """A step of one run alone has findings, unless a live check ended before it came."""
+    ours, theirs = ({s for steps in run.steps.values() for s in steps} for run in lineup.runs)
+    return ours & theirs & set(lineup.steps)
 
 
 def _still_shows(pair: Pair, found: Finding) -> bool:
