@@ -3,6 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from hostile import CONTROLS, MARKUP
 from models import Net, train
 from playwright.sync_api import expect
@@ -228,3 +229,15 @@ def test_steps_that_a_live_check_never_reached_are_not_drawn_as_equal(folder):
         record(folder(), wrong=1, against=reference)
 
     assert Inspection(caught.value.comparison).steps == [0, 1]
+
+
+def test_a_deep_culprit_stays_in_sight(page_of, watched):
+    def record(layer):
+        for _ in range(40):
+            layer = torch.nn.Sequential(layer)
+        return watched(layer, lambda model: model(torch.ones(2)))
+
+    page = page_of(record(torch.nn.Softmax(0)), record(torch.nn.LogSoftmax(0)))
+
+    tree, tag = (page.locator(selector).bounding_box() for selector in ("#tree", "#tree .tag"))
+    assert tag["x"] + tag["width"] < tree["x"] + tree["width"]

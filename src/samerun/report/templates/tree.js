@@ -1,6 +1,8 @@
 // The module tree of one step. Only what is open is in the document, so a huge step stays quick.
 const SEVERITY = ["identical", "close", "unchecked", "extra", "missing", "different"];
 const AT_A_TIME = 200;
+// Any deeper, and the indent would push the names out of sight.
+const MOST_INDENTS = 10;
 const mark = (status, title) => html("span", { class: `status ${status}`, role: "img", "aria-label": title, title });
 
 // Buffers are recorded before the model runs, which would put their modules first.
@@ -95,7 +97,7 @@ class Tree {
   item(node, depth, blamed) {
     const item = html(
       "div",
-      { role: "treeitem", tabindex: -1, "aria-level": depth + 1, class: node.status ?? "", style: `padding-left: ${8 + 14 * depth}px` },
+      { role: "treeitem", tabindex: -1, "aria-level": depth + 1, class: node.status ?? "", style: `padding-left: ${8 + 14 * Math.min(depth, MOST_INDENTS)}px` },
       node.row && mark(node.status, node.status),
       // Gradients carry a fault back through every earlier module, so each pass has its own mark.
       ["forward", "backward"].map((pass) => node[pass] && mark(node[pass], `${pass} pass: ${node[pass]}`)),
