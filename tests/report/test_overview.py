@@ -192,3 +192,14 @@ def test_a_long_chain_and_a_long_curve_are_folded(watched):
     assert "82 more calls" in shown.models[0].diagrams[0].svg
     assert len(shown.curves[0].svg) < 100_000
     assert "1e6" in shown.curves[0].svg
+
+
+def test_lazy_modules_and_frozen_keras_layers_count(watched):
+    lazy = nn.Sequential(nn.LazyLinear(3), nn.Linear(3, 2))
+    frozen = keras.Sequential(
+        [keras.Input((4,)), keras.layers.Dense(3, trainable=False), keras.layers.Dense(2)]
+    )
+
+    for model, given in [(lazy, torch.ones(5, 4)), (frozen, np.ones((5, 4), np.float32))]:
+        run = watched(model, lambda model, given=given: model(given))
+        assert dict(overview(samerun.load(run)).facts)["Parameters of model"] == "23"

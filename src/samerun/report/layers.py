@@ -56,6 +56,7 @@ def layer_table(
     calls: dict[str, Call] = {}
     for call in _walk(roots):
         calls.setdefault(call.module, call)
+    total = sum(layer.parameters for layer in layers.values())
     if not calls.keys() <= layers.keys():  # Keras layers are described by place, not by name
         layers = {
             path: Layer(Span(plain(path or model)), path.count(".") + bool(path), plain(call.type))
@@ -64,10 +65,12 @@ def layer_table(
     for path, call in calls.items():
         layer = layers[path]
         layer.input, layer.output = (shapes(e, 3, "\n") for e in (call.inputs, call.outputs))
-    if not any(layer.parameters for layer in layers.values()):
-        for entry in weights:
-            if not (entry.buffer or entry.call) and (owner := layers.get(entry.module or "")):
-                owner.parameters += entry.size
+    # A lazy module is described before it has made its weights.
+    counted = any(layer.parameters for layer in layers.values())
+    unknown = {p: layer for p, layer in layers.items() if not counted or "[lazy]" in layer.weights}
+    for entry in weights:
+        if not (entry.buffer or entry.call) and (owner := unknown.get(entry.module or "")):
+            owner.parameters += entry.size
     rows = list(layers.values())
     above: list[Layer] = []
     for layer in rows:
@@ -75,6 +78,8 @@ def layer_table(
         for other in above:
             other.parameters += layer.parameters
         above.append(layer)
+    if "" in layers:  # a recording takes the weights of a frozen Keras layer for buffers
+        layers[""].parameters = max(layers[""].parameters, total)
     return rows
 
 
