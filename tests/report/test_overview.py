@@ -203,3 +203,11 @@ def test_lazy_modules_and_frozen_keras_layers_count(watched):
     for model, given in [(lazy, torch.ones(5, 4)), (frozen, np.ones((5, 4), np.float32))]:
         run = watched(model, lambda model, given=given: model(given))
         assert dict(overview(samerun.load(run)).facts)["Parameters of model"] == "23"
+
+
+def test_a_model_of_one_box_is_drawn_for_one_call(watched):
+    run = watched(nn.Linear(4, 4), lambda model: [model(batch() + n) for n in range(3)])
+
+    svg = overview(samerun.load(run)).models[0].diagrams[0].svg
+
+    assert list(edges(svg)) == [(0, 1, True), (1, 2, True)]

@@ -45,10 +45,10 @@ class _Box(NamedTuple):
 def diagrams(model: str, roots: list[Call]) -> list[Diagram]:
     """Draw the model from the outside in, and each kind of block once."""
     first = roots[0] if roots else None
-    if first is not None and (first.module or not first.children):  # its own call was not seen
-        first = Call(
-            "", first.type if not first.module else "", first.inputs, roots[-1].outputs, roots
-        )
+    if first is not None and first.module:  # its own call was not seen
+        first = Call("", "", first.inputs, roots[-1].outputs, roots)
+    elif first is not None and not first.children:  # one layer, or compiled
+        first = Call("", first.type, first.inputs, first.outputs, [first])
     groups: dict[object, list[Call]] = {}
     pending = deque([first] if first else [])
     while pending:
