@@ -211,3 +211,19 @@ def test_a_model_of_one_box_is_drawn_for_one_call(watched):
     svg = overview(samerun.load(run)).models[0].diagrams[0].svg
 
     assert list(edges(svg)) == [(0, 1, True), (1, 2, True)]
+
+
+def test_equal_outputs_give_no_solid_arrow(watched):
+    class Branches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.one, self.other, self.after = nn.ReLU(), nn.ReLU(), nn.Sigmoid()
+
+        def forward(self, x):
+            one, _ = self.one(x), self.other(x)
+            return self.after(one)
+
+    run = watched(Branches(), lambda model: model(-torch.ones(3)))
+
+    svg = overview(samerun.load(run)).models[0].diagrams[0].svg
+    assert [solid for _, end, solid in edges(svg) if end == 3] == [False]

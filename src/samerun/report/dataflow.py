@@ -16,8 +16,9 @@ from samerun.store.entry import Entry
 LEGEND = (
     "Calls in the order recorded, with their output shapes. A "
     "solid arrow carries a tensor unchanged. "
-    "A dashed one passes through the caller's own code, and its source is inferred from "
-    "the order. Other sources of that code, such as a residual, are not seen."
+    "A dashed one passes through the caller's own code, or carries what several calls gave, and "
+    "its source is inferred from the order. Other sources of that code, such as a residual, "
+    "are not seen."
 )
 MOST_DIAGRAMS = 12
 _MOST_BOXES = 18
@@ -99,11 +100,15 @@ def _boxes(call: Call) -> list[_Box]:
 def _edges(boxes: list[_Box]) -> dict[tuple[int, int], bool]:
     """Return each edge's ends, and whether the very same bytes went along it."""
     made: dict[str, int] = {}
+    # Two boxes may each make the same bytes, such as zeros. Then the hash does not name a source.
+    doubtful: set[str] = set()
     edges: dict[tuple[int, int], bool] = {}
     unused: set[int] = set()
     for number, box in enumerate(boxes):
         sources = [made.get(entry.digest.hash) if entry.digest else None for entry in box.takes]
-        edges.update({(source, number): True for source in sources if source is not None})
+        taken = {entry.digest.hash for entry in box.takes if entry.digest} & made.keys()
+        for hash in sorted(taken, key=lambda hash: (hash not in doubtful, made[hash])):
+            edges[made[hash], number] = hash not in doubtful
         unused -= set(sources)
         # Positions and masks are made up on the spot, and floats are computed from something.
         computed = [e for e, s in zip(box.takes, sources, strict=True) if s is None]
@@ -111,7 +116,9 @@ def _edges(boxes: list[_Box]) -> dict[tuple[int, int], bool]:
             for source in unused or {number - 1}:
                 edges.setdefault((source, number), False)
             unused = set()
-        made.update({entry.digest.hash: number for entry in box.gives if entry.digest})
+        given = {entry.digest.hash for entry in box.gives if entry.digest}
+        doubtful |= (given - taken) & made.keys()
+        made.update(dict.fromkeys(given, number))
         unused.add(number)
     return edges
 
