@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from hostile import CONTROLS, MARKUP
+from jobs import as_rank
 from models import Net, train
 from playwright.sync_api import expect
 
@@ -241,3 +242,16 @@ def test_a_deep_culprit_stays_in_sight(page_of, watched):
 
     tree, tag = (page.locator(selector).bounding_box() for selector in ("#tree", "#tree .tag"))
     assert tag["x"] + tag["width"] < tree["x"] + tree["width"]
+
+
+def test_a_page_across_ranks_says_that_it_covers_only_weights(folder, visit, tmp_path):
+    path = folder()
+    for rank in range(2):
+        with as_rank(rank, 2), samerun.record(path) as run:
+            train(run.watch(Net()), 1)
+    samerun.compare_ranks(path).save(tmp_path / "ranks.html")
+
+    text = visit(tmp_path / "ranks.html").inner_text("body")
+
+    assert text.startswith("samerun compared the ranks of")
+    assert "only weights are compared" in text

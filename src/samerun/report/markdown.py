@@ -25,9 +25,9 @@ def render_markdown(comparison: Comparison) -> str:
 def _blocks(summary: Summary) -> Iterator[str]:
     yield f"### samerun: {summary.verdict}"
     counts = ", ".join(f"{number:,} {status}" for status, number in summary.counts.items())
-    yield (
-        f"{_code(summary.candidate)} against {_code(summary.reference)}: {counts or 'no entries'}."
-    )
+    runs = f"{_code(summary.candidate)} against {_code(summary.reference)}"
+    runs = f"The ranks of {_code(summary.reference)}" if summary.across_ranks else runs
+    yield f"{runs}: {counts or 'no entries'}."
     yield _fence(
         [summary.headline, *(f"  {line}" for line in summary.explanation), *summary.faults]
     )

@@ -42,6 +42,7 @@ class Summary:
     headline: str
     reference: str
     candidate: str
+    across_ranks: bool
     explanation: list[str]
     faults: list[str]
     notes: list[str]
@@ -73,11 +74,13 @@ def summarise(comparison: Comparison, rows: int, diff_lines: int) -> Summary:
         headline(comparison),
         plain(comparison.reference),
         plain(comparison.candidate),
+        comparison.across_ranks,
         list(explanation(comparison)),
         list(faults(comparison)),
         [
             *notes(comparison),
             *["What follows the first difference was not compared."] * comparison.stopped,
+            *["Across ranks, only weights are compared, and no buffers."] * comparison.across_ranks,
         ],
         {status: number for status, number in comparison.counts.items() if number},
         "Why, probably" if comparison.first else "The setup differs",
