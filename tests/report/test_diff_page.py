@@ -255,3 +255,10 @@ def test_a_page_across_ranks_says_that_it_covers_only_weights(folder, visit, tmp
 
     assert text.startswith("samerun compared the ranks of")
     assert "only weights are compared" in text
+
+
+def test_no_limit_is_drawn_where_atol_decides(page_of, logged):
+    page = page_of(logged(np.ones(2)), logged(np.full(2, 2.0)), rtol=1e-3, atol=5)
+
+    assert page.locator("#order .limit").get_attribute("d") == ""
+    assert "the limit" not in page.inner_text("#charts")

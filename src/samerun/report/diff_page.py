@@ -60,7 +60,7 @@ def render_diff_page(comparison: Comparison) -> str:
             ([v, place] for v, place, pair in places if lead and pair.finding is lead), None
         ),
         "blamed": comparison.first is not None,
-        "rtol": comparison.rtol,
+        "rtol": _given_limit(comparison),
         "closeUps": close_ups,
         "axes": {name: {"x": chart.x, "y": chart.y} for name, chart in drawn.items()},
         "scale": [scale.low, scale.high, scale.gap],
@@ -70,11 +70,17 @@ def render_diff_page(comparison: Comparison) -> str:
     return render(
         "diff.html",
         summary=summarise(comparison, 200, 2000),
+        limited=bool(limits),
         culprit=comparison.culprit is not None,
         charts={name: charts.themed(chart.svg) for name, chart in drawn.items()},
         left_out=list(_left_out(comparison, inspection, views, looked_at)),
         data=data,
     )
+
+
+def _given_limit(comparison: Comparison) -> float | None:
+    """With an `atol`, no relative error marks where a difference begins."""
+    return None if comparison.atol else comparison.rtol
 
 
 def _error_by_step(
@@ -90,7 +96,7 @@ def _error_by_step(
             group = "gradients" if found.kind in GRADIENT_KINDS else group
             errors = largest.get(group) or largest.setdefault(group, [0.0] * len(steps))
             errors[place[found.step]] = max(errors[place[found.step]], plotted(found))
-            limits[group][found.limit or comparison.rtol] += 1
+            limits[group][found.limit or _given_limit(comparison)] += 1
     largest = {g: largest[g] for g in _GROUPS if g in largest} or {"all": [0.0] * len(steps)}
     usual = {max(filter(None, seen), key=seen.__getitem__, default=0) for seen in limits.values()}
     lines = {group: (np.array(steps), np.array(errors)) for group, errors in largest.items()}
