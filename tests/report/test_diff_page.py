@@ -145,7 +145,7 @@ NAN, INF = float("nan"), float("inf")
 @pytest.mark.parametrize(
     ("one", "other", "shown"),
     [
-        ([np.array([1, NAN, -INF])], [np.array([NAN, NAN, INF])], "2 have NaN or infinity"),
+        ([np.array([1, NAN, -INF])], [np.array([NAN, NAN, INF])], "NaN or infinity on one side: 2"),
         ([np.array([1e308, -1e308])], [np.array([-1e308, 5e-324])], "1e+308"),
         ([np.zeros(2)], [np.array([0, 1e-300])], "1e-300"),
         ([np.array([2**53, 0])], [np.array([2**53 + 1, 0])], "9007199254740993"),
@@ -174,7 +174,7 @@ def test_renamed_files_get_their_close_up(page_of, tmp_path):
 
     page = page_of(tmp_path / "a.npz", tmp_path / "b.npz", rename=rename, ignore="skip*")
 
-    assert "4 of the elements are equal" in page.inner_text("#detail")
+    assert "Equal elements: 4." in page.inner_text("#detail")
     assert "Ignored: 'skip*'" in page.inner_text("main")
 
 

@@ -55,3 +55,11 @@ def test_it_fits_one_screen_and_keeps_text_as_text(logged):
     assert len(text.splitlines()) <= 24
     assert max(map(len, text.splitlines())) < 160
     assert r"\x1b[2J[red]\n" in text
+
+
+def test_long_texts_are_shown_where_they_differ(logged):
+    runs = (logged(f"{'a ' * 99}{word}{' z' * 99}") for word in ("one", "two"))
+
+    text = str(samerun.compare(*runs))
+
+    assert "a one z" in text and "a two z" in text

@@ -1,6 +1,7 @@
 """How numbers and names read in every report."""
 
 import math
+import os
 
 from samerun.comparison.result import Comparison, Finding, Side, Value
 
@@ -92,7 +93,7 @@ def difference(found: Finding) -> str:
         return f"not captured ({plain(str(gap.value), 120)})"
     if found.reason in ("shape", "dtype", "constant"):
         hint = _way_out(found) if reference.dtype is candidate.dtype is None else ""
-        return f"{holds(reference)} -> {holds(candidate)}{hint}"
+        return f"{' -> '.join(_told_apart(reference, candidate))}{hint}"
     if found.reason == "nonfinite":
         return "NaN or infinity on one side only"
     if found.reason == "bits":
@@ -107,6 +108,18 @@ def difference(found: Finding) -> str:
     if found.rel_l2 <= found.limit < (found.rel_max or 0):
         error += f", but {short(found.rel_max or 0)} at the worst element"
     return f"{error} (limit {short(found.limit)})"
+
+
+def _told_apart(reference: Side, candidate: Side) -> list[str]:
+    """Long texts lose their middle, which may be where they differ. Then start near there."""
+    shown, texts = (
+        [holds(reference), holds(candidate)],
+        [str(reference.value), str(candidate.value)],
+    )
+    if shown[0] != shown[1] or texts[0] == texts[1]:
+        return shown
+    start = max(len(os.path.commonprefix(texts)) - 10, 0)
+    return [f"...{plain(text[start : start + 50])}..." for text in texts]
 
 
 def _way_out(found: Finding) -> str:

@@ -42,20 +42,20 @@ function histogram(closeUp) {
     bar.append(fill(svg("title", {}), {}, [`${whole(count)} elements`]));
     chart.append(bar);
   });
-  const lost = closeUp.nonfinite ? `, and ${whole(closeUp.nonfinite)} have NaN or infinity on one side` : "";
-  return titled("How large the errors are", chart, remark(`${whole(closeUp.equal)} of the elements are equal${lost}.`));
+  const lost = closeUp.nonfinite ? ` NaN or infinity on one side: ${whole(closeUp.nonfinite)}.` : "";
+  return titled("How large the errors are", chart, remark(`Equal elements: ${whole(closeUp.equal)}.${lost}`));
 }
 
 function heatMap({ heat, largest, cell, cells, shape, nonfinite }) {
   const height = Math.min(Math.max(cells[0] * 12, 28), 128);
-  const rows = shape.length > 1 ? `Down: ${shape.length > 2 ? "axes" : "axis"} ${index(shape.slice(0, -1))}. ` : "";
+  const rows = shape.length > 1 ? `Down: ${shape.slice(0, -1).join(" \u00d7 ")} rows. ` : "";
   const pooled = cell[0] * cell[1] > 1 ? ` A cell is the worst of ${cell[0]} by ${cell[1]}.` : "";
   const ramp = html("div", { class: "ramp muted" }, figure(largest / 10 ** data.heat.decades), html("img", { src: data.heat.bar, alt: "" }), figure(largest));
   return titled(
     "Where they are",
     html("img", { src: heat, alt: "Heat map of the error", style: `height: ${height}px` }),
     largest > 0 && ramp,
-    remark(`${rows}Across: the last axis, ${shape.at(-1)}.${pooled} Blank is equal${nonfinite ? ", and pink is not finite" : ""}.`),
+    remark(`${rows}Across: the last axis, of ${shape.at(-1)}.${pooled} Blank is equal${nonfinite ? ", and pink is not finite" : ""}.`),
   );
 }
 
