@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from samerun.comparison import kernel
-from samerun.comparison.measure import Bounds
+from samerun.comparison.measure import Bounds, careful
+from samerun.store.digest import summarise
 
 FLOATS = [np.float32, ml_dtypes.bfloat16, np.float16, np.float64, ml_dtypes.float8_e5m2]
 SPECIAL = [0.0, -0.0, np.nan, np.inf, -np.inf, 1e-40, 6e-8, 3e38, -3e38]
@@ -119,3 +120,22 @@ def test_numba_loads_only_when_the_work_pays():
     assert accelerator.scan is None
     accelerator.expect("float16", 10**9)
     assert accelerator.scan is not None
+
+
+@given(
+    st.integers(1, 8192), st.sampled_from([-20, -12, 0, 14, 30]), st.sampled_from([1e-7, 1e-3, 9])
+)
+def test_small_tensors_are_measured_alike_from_their_digests(size, exponent, noise):
+    rng = np.random.default_rng(size)
+    r = (rng.normal(size=size) * 10.0**exponent).astype(np.float32)
+    c = (r * (1 + noise * rng.normal(size=size))).astype(np.float32)
+
+    quick = kernel.measure_small(r, c, *(summarise(side, "").digest for side in (r, c)))
+
+    assert quick is not None or exponent or np.array_equal(r, c)
+    if quick is not None:
+        assert quick.cosine == pytest.approx((exact := careful(r, c, Bounds())).cosine, abs=1e-5)
+        assert (quick.mismatches, quick.peak) == (exact.mismatches, exact.peak)
+        assert (quick.rel_l2, quick.max_abs) == pytest.approx(
+            (exact.rel_l2, exact.max_abs), 1e-5, 0
+        )

@@ -91,7 +91,13 @@ def judge(
         index = _first_other_bits(r, c)
         found = Measure(index=index or 0)
     else:
-        found = kernel.measure(r, c, rule.bounds, mapper)
+        one, other = reference.digest, candidate.digest
+        quick = (
+            kernel.measure_small(r, c, one, other)
+            if one and other and not any(rule.bounds)
+            else None
+        )
+        found = quick or kernel.measure(r, c, rule.bounds, mapper)
         index = found.index if found.max_abs or r.dtype != c.dtype else _first_other_bits(r, c)
     if index is None:
         raise FormatError(f"{reference.name} at step {reference.step} does not match its hash")

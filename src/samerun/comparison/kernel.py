@@ -16,6 +16,7 @@ import numpy as np
 
 from samerun.comparison.measure import Bounds, Measure, careful, merge
 from samerun.store.dtypes import Array, family, name_of, widen
+from samerun.store.entry import Digest
 from samerun.store.tensor_files import release
 
 BLOCK = 2**16
@@ -84,6 +85,29 @@ def measure(
     worst = _numpy_block(r[start : start + BLOCK], c[start : start + BLOCK], bounds, blank)
     total.index, total.max_abs = start + worst.index, worst.max_abs
     return total
+
+
+def measure_small(reference: Array, candidate: Array, one: Digest, other: Digest) -> Measure | None:
+    """Measure two small float32 arrays against no bounds, taking their sizes from their digests.
+    That spares half the calls, which are most of the cost. Return None for any other arrays."""
+    peak = one.peak
+    plain = reference.dtype == candidate.dtype == np.float32 and 0 < reference.size <= _ROW
+    if (
+        not plain
+        or one.nonfinite
+        or other.nonfinite
+        or not (1e-15 < peak < 1e15 and 1e-15 < other.peak < 1e15)
+    ):
+        return None
+    r, c = reference.ravel(), candidate.ravel()
+    gaps = np.abs(c - r)
+    index = int(gaps.argmax())
+    worst = abs(c.item(index) - r.item(index))
+    if not (1e-15 < worst < 1e15 and one.norm and other.norm):
+        return None
+    cosine = float(r.dot(c)) / one.norm / other.norm
+    error, unequal = math.sqrt(gaps.dot(gaps)), int(np.count_nonzero(gaps.view(np.int32)))
+    return Measure(error, one.norm, other.norm, cosine, peak, worst, index, unequal)
 
 
 def _chunk(r: Array, c: Array, bounds: Bounds, blank: float | None, start: int) -> list[Measure]:

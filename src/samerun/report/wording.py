@@ -1,7 +1,7 @@
 """How numbers and names read in every report."""
 
 import math
-import os
+from itertools import takewhile
 
 from samerun.comparison.result import Comparison, Finding, Side, Value
 
@@ -118,7 +118,8 @@ def _told_apart(reference: Side, candidate: Side) -> list[str]:
     )
     if shown[0] != shown[1] or texts[0] == texts[1]:
         return shown
-    start = max(len(os.path.commonprefix(texts)) - 10, 0)
+    shared = takewhile(lambda pair: pair[0] == pair[1], zip(*texts, strict=False))
+    start = max(sum(1 for _ in shared) - 10, 0)
     return [f"...{plain(text[start : start + 50])}..." for text in texts]
 
 

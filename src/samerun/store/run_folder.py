@@ -148,6 +148,10 @@ class PartSource:
     folder: str
     sketches: str | None
     files: OpenFiles
+    _latest: tuple[str, TensorFile | None] = ("", None)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return PartSource, (self.folder, self.sketches, self.files)
 
     def check_sizes(self, sizes: dict[str, int]) -> None:
         """Equal hashes spare the read, so without this a truncated run could pass."""
@@ -163,13 +167,13 @@ class PartSource:
         if entry.inline is not None:
             return dtypes.from_bytes(entry.inline, entry.dtype, entry.shape, 0, len(entry.inline))
         assert entry.file is not None
-        # A file of one tensor is not kept open, so that its pages go once it has been read.
-        path = f"{self.folder}/{entry.file}"
-        file = (
-            TensorFile(Path(path))
-            if entry.file.startswith(entry.digest.hash)
-            else self.files.get(path)
-        )
+        name, file = self._latest
+        if name != entry.file or file is None:
+            path = f"{self.folder}/{entry.file}"
+            if entry.file.startswith(entry.digest.hash):
+                file = TensorFile(Path(path))  # not kept, so its pages go once it has been read
+            else:
+                self._latest = entry.file, (file := self.files.get(path))
         return file.view(entry.digest.hash, entry.dtype, entry.shape)
 
     def sketch(self, entry: Entry) -> Array:
