@@ -17,7 +17,7 @@ test-pythons: test-3.12 test-3.13
 test-3.%: .venv/dev-installed
 	test -x .venv-3.$*/bin/pip || "$$($(BIN)/python tests/pythons.py 3.$*)" -m venv .venv-3.$*
 	.venv-3.$*/bin/pip install --quiet --no-compile -r requirements/core.txt
-	.venv-3.$*/bin/pytest -q -n 2 --no-frameworks
+	.venv-3.$*/bin/pytest -q -n 2 --no-frameworks --ignore tests/test_installation.py
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -31,10 +31,11 @@ def run(*words):
 
 
 def measure(*size):
-    """Record two runs in which every entry differs, and compare them."""
+    """Record two runs in which every entry differs, and compare them. Each is the better of two."""
     with scratch() as folder:
         recording = min(run("-c", RECORD, folder / str(n), n, *size) for n in (1, 3))
-        return recording, run("-m", "samerun", "diff", folder / "1", folder / "3")
+        diff = min(run("-m", "samerun", "diff", folder / "1", folder / "3") for _ in range(2))
+        return recording, diff
 
 
 def growth(what, small, large):

@@ -37,8 +37,9 @@ def test_a_bare_environment_records_and_diffs(tmp_path, script, origin):
     for power in ("2", "3"):
         run(tools / "samerun", "record", "-o", power, script(SCRIPT), power, cwd=tmp_path)
     with pytest.raises(subprocess.CalledProcessError) as caught:
-        run(tools / "samerun", "diff", "2", "3", cwd=tmp_path)
+        run(tools / "samerun", "diff", "2", "3", "--html", "diff.html", cwd=tmp_path)
 
     assert caught.value.returncode == 1
     assert b"Worst at [1, 2]: 25 -> 125" in caught.value.stdout
+    assert "Worst at [1, 2]" in (tmp_path / "diff.html").read_text()
     assert list(tools.parent.rglob("samerun/py.typed"))

@@ -6,7 +6,7 @@ from models import Net, train
 import samerun
 
 TWO_NODES = """
-    import os, subprocess, sys, ray, samerun
+    import os, pathlib, subprocess, sys, ray, samerun
     from ray.cluster_utils import Cluster
 
     node = {"node_ip_address": "127.0.0.1", "include_dashboard": False, "object_store_memory": 2**27}
@@ -24,6 +24,12 @@ TWO_NODES = """
             for flags in ([], ["--runner", "ray", "--address", cluster.address])
         )
         print(remote.returncode, remote.stdout == local.stdout)
+
+        last = next(pathlib.Path("b").glob("rank-0/steps/*step4*"))
+        intact = last.read_bytes()
+        last.write_text("damaged")
+        print(samerun.compare("a", "b", first=True, **on_ray).verdict)
+        last.write_bytes(intact)
 
         # The tensors are read by the workers, of both nodes.
         from samerun.comparison import judging, on_ray as module
@@ -62,7 +68,7 @@ def test_two_nodes_give_the_local_result(python, script, loopback, tmp_path):
     done = python(script(TWO_NODES), env=loopback)
 
     assert done.returncode == 0, done.stderr
-    assert done.stdout.splitlines()[:5] == [*["different True"] * 3, "True", "1 True"]
+    assert done.stdout.splitlines()[:6] == [*["different True"] * 3, "True", "1 True", "different"]
     assert len(list(tmp_path.glob("node-*"))) == 2
 
 

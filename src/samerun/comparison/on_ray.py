@@ -44,6 +44,7 @@ def judged_on_ray(
     most_tasks = _TASKS_PER_CPU * max(ray.cluster_resources().get("CPU", 1), 1)
     ahead: deque[tuple[int, list[Match], list[tuple[Any, list[object]]]]] = deque()
     tasks = entries = 0
+    unreadable: list[SamerunError] = []
 
     def oldest() -> tuple[int, list[Match], Judged]:
         nonlocal tasks, entries
@@ -56,7 +57,7 @@ def judged_on_ray(
         return number, matches, judged
 
     try:
-        for number, matches in steps:
+        for number, matches in _until_unreadable(steps, unreadable):
             ahead.append((number, matches, []))
             for match in matches:
                 for batch in _batches(_open_pairs(match, ignore, same_gradients())):
@@ -67,10 +68,22 @@ def judged_on_ray(
                 yield oldest()
         while ahead:
             yield oldest()
+        if unreadable:
+            raise unreadable[0]
     finally:
         for *_, started in ahead:
             for task, _ in started:
                 ray.cancel(task)
+
+
+def _until_unreadable(
+    steps: Iterable[tuple[int, list[Match]]], errors: list[SamerunError]
+) -> Iterator[tuple[int, list[Match]]]:
+    """Hold back the error of a damaged step: `first` may end the comparison before it."""
+    try:
+        yield from steps
+    except SamerunError as error:
+        errors.append(error)
 
 
 def _size(matches: list[Match]) -> int:
