@@ -1,5 +1,6 @@
 import linecache
 import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -216,16 +217,21 @@ def test_pickling_is_the_opt_in_and_refuses_another_python(modules):
         **OTHERS,
     )
     made = component(user.f, use_code_pickling=True, modules_to_capture=["user", "helpers"])
+    other = "3.13" if sys.version_info[:2] == (3, 12) else "3.12"
 
     done = subprocess.run(
-        [find_python("3.12"), "-c", program(made), "----output-paths", "x"],
+        [find_python(other), "-c", program(made), "----output-paths", "x"],
         capture_output=True,
         text=True,
     )
 
     assert made.run() == 6
     assert "cloudpickle==" in made.to_yaml()
-    assert (done.returncode, "cannot run on 3.12" in done.stderr, "Traceback" in done.stderr) == (
+    assert (
+        done.returncode,
+        f"cannot run on {other}" in done.stderr,
+        "Traceback" in done.stderr,
+    ) == (
         1,
         True,
         False,
