@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import samerun
+from samerun.setup import changes as setup_changes
 
 SCRIPT = """
     import random, sys, time, numpy, torch, samerun
@@ -134,3 +135,13 @@ def test_settings_are_not_taken_for_output_folders_or_timestamps(folder, name, v
         return run.path
 
     assert [c.path for c in samerun.compare(*map(record, values)).setup] == [f"config.{name}"]
+
+
+def test_an_environment_on_one_side_only_is_a_change():
+    environment = samerun.Table("environment", "Environment", "environment", "other", {}, False)
+
+    (change,) = setup_changes.changes(
+        samerun.Setup([environment], ["environment"]), samerun.Setup()
+    )
+
+    assert (change.path, change.candidate) == ("environment", "<absent>")

@@ -99,7 +99,7 @@ def _rank(found: _Found, place: str | None, cause: str | None) -> tuple[int, boo
     distance = 0
     if words[-1] == "state" and found.change.candidate == NOT_RESTORED:
         tier = -1
-    elif owner == ENVIRONMENT:
+    elif owner == ENVIRONMENT and len(words) > 1:
         tier = (
             7 if words[1] in _BACKGROUND else 0 if seed and cause in ("input", "parameter") else 4
         )
