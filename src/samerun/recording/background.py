@@ -81,8 +81,7 @@ class Background:
             if keep == "nothing" or (keep == "budget" and budget.spent):
                 self._send(partial(add, None, summary, keep))
             else:
-                self._send(partial(add, array, summary, keep))
-                self._queue.join()
+                self._drain(partial(add, array, summary, keep))
 
     def add_from_device(self, step: int, entry: Entry, tensor: Any, keep: Keep) -> None:
         """Queue an entry whose torch tensor is on an accelerator, without waiting for it."""
@@ -117,8 +116,7 @@ class Background:
                 self._staging.land(wait=True)
         except RuntimeError as error:  # the device has failed, which the program will see too
             self._failure = self._failure or error
-        self._send(partial(self._writer.write_part, step, unobserved, ends_step=finished))
-        self._queue.join()
+        self._drain(partial(self._writer.write_part, step, unobserved, ends_step=finished))
         self._failed()
 
     def close(self, cut_short: str | None, never_called: list[str], command: list[str]) -> None:
@@ -144,8 +142,8 @@ class Background:
         if len(self._batch) >= _BATCH or (size > _SMALL_BYTES and not self._queue.qsize()):
             self._send()
 
-    def _drain(self) -> None:
-        self._send()
+    def _drain(self, *jobs: Job) -> None:
+        self._send(*jobs)
         self._queue.join()
 
     def _send(self, *jobs: Job) -> None:

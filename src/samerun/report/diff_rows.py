@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -58,14 +57,12 @@ def choose_views(comparison: Comparison, inspection: Inspection) -> list[View]:
     return views
 
 
-def _steps_by_interest(
-    comparison: Comparison, steps: list[int], lead: Finding | None
-) -> Iterator[int]:
+def _steps_by_interest(comparison: Comparison, steps: list[int], lead: Finding | None) -> list[int]:
     at = steps.index(lead.step) if lead else 0
     marked = [f.step for f in (comparison.first, comparison.first_inexact) if f]
     near = steps[at : at + 1] + steps[max(at - 1, 0) : at + 3]
     spread = [steps[n * len(steps) // MOST_STEPS] for n in range(MOST_STEPS if steps else 0)]
-    yield from list(dict.fromkeys([*near, *marked, *steps[-1:], *spread]))[:MOST_STEPS]
+    return list(dict.fromkeys([*near, *marked, *steps[-1:], *spread]))[:MOST_STEPS]
 
 
 def _by_interest(pairs: list[Pair], lead: Finding | None) -> list[tuple[int, Pair]]:
@@ -109,12 +106,9 @@ def _row(place: int, pair: Pair) -> dict[str, Any]:
             "y": number(plotted(found)),
             "figures": [*map(number, figures), found.mismatches],
             "index": found.index,
-            "values": (
-                found.index is not None
-                and [_exact(side) for side in (found.reference, found.candidate)]
-            )
-            or None,
         }
+        if found.index is not None:
+            row["values"] = [value_text(s and s.value) for s in (found.reference, found.candidate)]
     return {key: value for key, value in row.items() if value is not None}
 
 
@@ -126,10 +120,6 @@ def _side(entry: Entry | None, side: Side | None) -> list[Any]:
     if digest is None:
         return [label]
     return [label, *map(number, (digest.low, digest.high, digest.norm)), digest.nonfinite]
-
-
-def _exact(side: Side | None) -> str:
-    return value_text(side and side.value)
 
 
 def value_text(value: object) -> str:

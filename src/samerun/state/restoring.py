@@ -90,11 +90,7 @@ class Plan:
             return _ATOMS[tag](state.note)
         if tag == "path":
             return Path(self._only(state, path))
-        if (
-            tag == "tensor"
-            and self._file.stored(state)
-            and (self._file.shard(state) or (not fresh and is_distributed(live)))
-        ):
+        if tag == "tensor" and (self._file.shard(state) or (not fresh and is_distributed(live))):
             return self._shard(state, live, path, fresh)
         if tag == "tensor":
             return self._tensor(state, ABSENT if fresh else live, path)

@@ -20,9 +20,11 @@ class CheckpointRun(Run):
 
     def __init__(self, path: Path) -> None:
         layout.check_manifest(path if path.is_dir() else path.parent, KIND)
-        if path.is_dir() and not finished_sets(path):
-            raise FormatError(f"{path} holds no finished checkpoint")
-        paths = list(finished_sets(path)[0].paths.values()) if path.is_dir() else [path]
+        paths = [path]
+        if path.is_dir():
+            if not (finished := finished_sets(path)):
+                raise FormatError(f"{path} holds no finished checkpoint")
+            paths = list(finished[0].paths.values())
         self._files = [CheckpointFile(one) for one in paths]
         for file in self._files:
             file.verify()

@@ -208,14 +208,17 @@ class CheckpointFile:
 
     def stored(self, state: Tagged) -> Stored:
         """Return where the tensor that `state` stands for lies."""
+        return self.saved.tensors[self._number(state)]
+
+    def _number(self, state: Tagged) -> int:
         number = state.note[0] if isinstance(state.note, list) and state.note else None
         if not (isinstance(number, int) and 0 <= number < len(self.saved.tensors)):
             raise FormatError(f"{self.path} is damaged: it names a tensor that it does not list")
-        return self.saved.tensors[number]
+        return number
 
     def shard(self, state: Tagged) -> Shard | None:
         """Return where that tensor lies in a larger one, if it is a part."""
-        return self.saved.shards.get(state.note[0])
+        return self.saved.shards.get(self._number(state))
 
     def view(self, stored: Stored) -> Array:
         """Return a tensor, mapped and read-only."""

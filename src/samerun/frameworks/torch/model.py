@@ -153,9 +153,14 @@ class Model:
         member = self.members.get(id(module))
         return member if member is not None and member.module() is module else None
 
+    def tensors(self) -> Iterator[tuple[Weight, torch.Tensor]]:
+        """Yield the weights of all its modules."""
+        for member in self.members.values():
+            yield from member.tensors()
+
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         """Return the shape of each parameter and buffer."""
-        return {w.key: tuple(t.shape) for m in self.members.values() for w, t in m.tensors()}
+        return {w.key: tuple(t.shape) for w, t in self.tensors()}
 
     def end_step(self) -> list[tuple[str, str]]:
         """Forget the step. Return the path and reason of each module that it did not see."""

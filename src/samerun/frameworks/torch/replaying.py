@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -22,7 +21,7 @@ from samerun.frameworks.sink import Sink
 from samerun.frameworks.torch.model import argument_names, join
 from samerun.frameworks.torch.state import from_numpy
 from samerun.frameworks.torch.tensors import dtype_name
-from samerun.frameworks.torch.watcher import Call, Watcher
+from samerun.frameworks.torch.watcher import Call, Invocation, Watcher
 from samerun.frameworks.values import is_data, is_distributed, leaves, map_leaves
 
 
@@ -76,29 +75,16 @@ class ReplayWatcher(Watcher):
         self._noise = torch.Generator()
         self._follows_activations = False
 
-    def _run(
-        self,
-        call: Call,
-        plain: Callable[..., Any],
-        module: nn.Module,
-        args: Any,
-        kwargs: dict[str, Any],
-    ) -> Any:
+    def _run(self, call: Call, asked: Invocation) -> Any:
         if len(self._thread.calls) == 1 and not call.recomputed:
-            self._try_out(call, plain, module, args, kwargs)
-        return self._on_replayed_inputs(call, plain, module, args, kwargs)
+            self._try_out(call, asked)
+        return self._on_replayed_inputs(call, asked)
 
-    def _on_replayed_inputs(
-        self,
-        call: Call,
-        plain: Callable[..., Any],
-        module: nn.Module,
-        args: Any,
-        kwargs: dict[str, Any],
-    ) -> Any:
+    def _on_replayed_inputs(self, call: Call, asked: Invocation) -> Any:
         def replayed(name: str, value: Any) -> Any:
             return self._replayed(call, "input", join(call.member.path, f"input.{name}"), value)
 
+        plain, module, args, kwargs = asked
         names = argument_names(call.member.module() or module, len(args))
         return plain(
             module, *map(replayed, names, args), **{k: replayed(k, v) for k, v in kwargs.items()}
@@ -181,24 +167,17 @@ class ReplayWatcher(Watcher):
             )  # masks stay finite
         return torch.empty_like(own).copy_(source)
 
-    def _try_out(
-        self,
-        call: Call,
-        plain: Callable[..., Any],
-        module: nn.Module,
-        args: Any,
-        kwargs: dict[str, Any],
-    ) -> None:
+    def _try_out(self, call: Call, asked: Invocation) -> None:
+        module, given = asked.module, (asked.args, asked.kwargs)
         devices = [d for d in ("cuda", "cpu") if torch.is_autocast_enabled(d)]
         precision = dtype_name(torch.get_autocast_dtype(devices[0])) if devices else None
         for parameter in module.parameters():
             precision = coarser(precision, dtype_name(parameter.dtype))
         bits = mantissa_bits(precision) or 52
         # A cache object would be filled twice.
-        if bits >= 23 or not all(is_data(leaf) for _, leaf in leaves("", [args, kwargs])):
+        if bits >= 23 or not all(is_data(leaf) for _, leaf in leaves("", given)):
             return
-        weights = (weight for m in call.model.members.values() for weight in m.tensors())
-        if any(w.sharded or is_distributed(tensor) for w, tensor in weights):
+        if any(w.sharded or is_distributed(tensor) for w, tensor in call.model.tensors()):
             return  # it would repeat the model's collectives
         randomness, fed = GlobalRandomness(), self._thread.precision
         states = randomness.state_dict()
@@ -207,7 +186,7 @@ class ReplayWatcher(Watcher):
         self._dither = 0.5 ** (bits + 1)
         try:
             with self._script.trial():
-                self._trial(call, plain, module, *map_leaves(_detached, (args, kwargs)))
+                self._trial(call, Invocation(asked.plain, module, *map_leaves(_detached, given)))
         finally:
             self._dither, self._thread.precision = 0.0, fed
             randomness.load_state_dict(states)
@@ -216,25 +195,20 @@ class ReplayWatcher(Watcher):
             for model, calls, recorded in progress:
                 model.calls, model.recorded = calls, recorded
 
-    def _trial(
-        self,
-        call: Call,
-        plain: Callable[..., Any],
-        module: nn.Module,
-        args: Any,
-        kwargs: dict[str, Any],
-    ) -> None:
-        result = self._on_replayed_inputs(call, plain, module, args, kwargs)
+    def _trial(self, call: Call, asked: Invocation) -> None:
+        result = self._on_replayed_inputs(call, asked)
         self._exit(call, result)
         ends = [
             t
             for _, t in leaves("", self._returned(call, result))
             if getattr(t, "requires_grad", False)
         ]
-        weights = {
-            w.key: t for m in call.model.members.values() for w, t in m.tensors() if t.requires_grad
-        }
-        inputs = [t for _, t in leaves("", [args, kwargs]) if getattr(t, "requires_grad", False)]
+        weights = {w.key: t for w, t in call.model.tensors() if t.requires_grad}
+        inputs = [
+            t
+            for _, t in leaves("", [asked.args, asked.kwargs])
+            if getattr(t, "requires_grad", False)
+        ]
         if ends and (weights or inputs):
             # Reentrant checkpoints refuse this, and their gradients keep the default limits.
             with suppress(RuntimeError):

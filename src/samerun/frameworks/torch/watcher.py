@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -42,6 +42,15 @@ class Call:
     """It holds a coarse weight that it may not use."""
     start: int = 0
     inputs: list[Input] = field(default_factory=list)
+
+
+class Invocation(NamedTuple):
+    """A module call as the program made it. `plain` makes it without being seen."""
+
+    plain: Callable[..., Any]
+    module: nn.Module
+    args: Any
+    kwargs: dict[str, Any]
 
 
 class _Thread(threading.local):
@@ -114,7 +123,7 @@ class Watcher:
             return plain(module, *args, **kwargs)
         self._thread.calls.append(call)
         try:
-            result = self._run(call, plain, module, args, kwargs)
+            result = self._run(call, Invocation(plain, module, args, kwargs))
         finally:
             self._thread.calls.pop()
         try:
@@ -124,16 +133,9 @@ class Watcher:
             self._sink.fault(error)
         return self._returned(call, result)
 
-    def _run(
-        self,
-        call: Call,
-        plain: Callable[..., Any],
-        module: nn.Module,
-        args: Any,
-        kwargs: dict[str, Any],
-    ) -> Any:
+    def _run(self, call: Call, asked: Invocation) -> Any:
         """Make the call, whose inputs have been recorded. A replay does more here."""
-        return plain(module, *args, **kwargs)
+        return asked.plain(asked.module, *asked.args, **asked.kwargs)
 
     def _returned(self, call: Call, result: Any) -> Any:
         """Return what the caller gets for a result that has been recorded."""
