@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test test-pythons lint benchmarks browser
+.PHONY: demo test test-quick test-pythons lint benchmarks browser
 
 demo: .venv/demo-installed
 	@$(BIN)/samerun record -o runs/old --overwrite examples/train_digits.py
@@ -11,6 +11,11 @@ demo: .venv/demo-installed
 
 test: .venv/dev-installed browser
 	$(BIN)/pytest -q -n 2 --dist loadgroup
+
+test-quick: .venv/dev-installed
+	$(BIN)/pytest -q -n 2 tests/core tests/comparison/blame tests/comparison/test_verdicts.py \
+		tests/adapters/test_nests.py tests/recording/test_recording.py tests/recording/test_live.py \
+		tests/report/diff/test_text.py tests/storage/test_folder.py tests/storage/test_fixtures.py
 
 test-pythons: test-3.12 test-3.13
 
@@ -23,6 +28,7 @@ lint: .venv/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 benchmarks: .venv/benchmarks-installed
 	for script in $(filter-out %/harness.py,$(wildcard benchmarks/*.py)); do \

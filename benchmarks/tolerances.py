@@ -10,7 +10,7 @@ from harness import scratch
 from transformers import AutoModel
 
 import samerun
-from samerun.store.entry import GRADIENT_KINDS
+from samerun.core.entry import GRADIENT_KINDS
 
 MODELS = ["distilbert/distilgpt2", "sentence-transformers/all-MiniLM-L6-v2"]
 VARIANTS = {

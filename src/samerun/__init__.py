@@ -6,10 +6,13 @@ Names load on first use, so importing samerun loads neither NumPy nor any framew
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from samerun.errors import SamerunError, SamerunWarning
+from samerun.core.errors import SamerunError, SamerunWarning
 from samerun.recording.active import log, step
 
 if TYPE_CHECKING:
+    from samerun.checkpoints.checkpoint import Checkpoint
+    from samerun.checkpoints.encoding import is_restorable
+    from samerun.checkpoints.resumable import resumable
     from samerun.comparison.compare import compare, compare_ranks
     from samerun.comparison.result import Comparison, Culprit, Finding, Mismatch
     from samerun.components.component import Component, component, load_component
@@ -21,24 +24,21 @@ if TYPE_CHECKING:
         func_to_container_op,
         python_component,
     )
+    from samerun.core.description import Setup, Table
+    from samerun.core.entry import Entry
+    from samerun.core.run import Run
     from samerun.dumper.dumper import TensorDumper
     from samerun.recording.recording import Recording, record
-    from samerun.report.html import render_html
-    from samerun.report.markdown import render_markdown
+    from samerun.report.diff.markdown import render_markdown
+    from samerun.report.diff.text import render_text
+    from samerun.report.notebook import render_html
     from samerun.report.saving import save_report
-    from samerun.report.text import render_text
     from samerun.setup.changes import Change
     from samerun.setup.describe import describe
     from samerun.setup.models import InputSpec, trace_model
     from samerun.setup.splits import split
     from samerun.setup.traceable import traceable
-    from samerun.state.checkpoint import Checkpoint
-    from samerun.state.encoding import is_restorable
-    from samerun.state.resumable import resumable
-    from samerun.store.description import Setup, Table
-    from samerun.store.entry import Entry
-    from samerun.store.opening import load
-    from samerun.store.run import Run
+    from samerun.storage.opening import load
     from samerun.testing.assertion import assert_same
 
 __version__ = "0.1.0"
@@ -50,19 +50,19 @@ _HOMES = {
     "Finding": "comparison.result",
     "Recording": "recording.recording",
     "record": "recording.recording",
-    "render_text": "report.text",
-    "Entry": "store.entry",
-    "Run": "store.run",
-    "load": "store.opening",
+    "render_text": "report.diff.text",
+    "Entry": "core.entry",
+    "Run": "core.run",
+    "load": "storage.opening",
     "describe": "setup.describe",
     "traceable": "setup.traceable",
     "trace_model": "setup.models",
     "InputSpec": "setup.models",
     "split": "setup.splits",
-    "Setup": "store.description",
-    "Table": "store.description",
+    "Setup": "core.description",
+    "Table": "core.description",
     "Change": "setup.changes",
-    "render_html": "report.html",
+    "render_html": "report.notebook",
     "TensorDumper": "dumper.dumper",
     "assert_same": "testing.assertion",
     "Mismatch": "comparison.result",
@@ -79,11 +79,11 @@ _HOMES = {
     "func_to_component_text": "components.kubeflow",
     "func_to_component_file": "components.kubeflow",
     "func_to_container_op": "components.kubeflow",
-    "Checkpoint": "state.checkpoint",
-    "is_restorable": "state.encoding",
-    "resumable": "state.resumable",
+    "Checkpoint": "checkpoints.checkpoint",
+    "is_restorable": "checkpoints.encoding",
+    "resumable": "checkpoints.resumable",
     "save_report": "report.saving",
-    "render_markdown": "report.markdown",
+    "render_markdown": "report.diff.markdown",
     "compare_ranks": "comparison.compare",
 }
 

@@ -59,3 +59,13 @@ def test_show_lists_steps_and_entries(cli, logged):
     assert "int64[2, 3]  0 to 5 (digest)" in shown
     assert "\x1b" not in shown
     assert "x.loss" not in cli("show", run, "--steps", "1").stdout
+
+
+def test_debug_shows_the_traceback_and_the_cause(cli, tmp_path):
+    (tmp_path / "bad.npz").write_text("not an archive")
+    quiet, loud = (cli("show", "bad.npz", env={"SAMERUN_DEBUG": flag}) for flag in ("", "1"))
+
+    assert (quiet.returncode, loud.returncode, quiet.stderr.count("\n")) == (2, 2, 1)
+    assert "BadZipFile" in loud.stderr
+    assert "direct cause" in loud.stderr
+    assert loud.stderr.endswith(quiet.stderr)

@@ -19,11 +19,11 @@ from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
 
 import samerun
-from samerun.frameworks.sink import Site
-from samerun.report.diff_page import render_diff_page
-from samerun.report.listing import render_listing
-from samerun.report.overview import overview
-from samerun.store.globs import Globs
+from samerun.core.globs import Globs
+from samerun.core.protocols import Site
+from samerun.report.diff.page import render_diff_page
+from samerun.report.run.listing import render_listing
+from samerun.report.run.overview import overview
 
 MEMORY_BYTES, CPU_SECONDS = 2**30, 20
 ORIGINAL, DAMAGED = Path(sys.argv[1]), Path("damaged")
@@ -202,7 +202,7 @@ with samerun.record("other", overwrite=True) as run:
         for entry in step.entries if rank == 0 else ():
             site = Site(entry.model, entry.module, entry.module_type, entry.caller, entry.buffer)
             value = entry.dtype and np.full((entry.shard or entry).shape, 7, entry.dtype)
-            run.add(entry.kind, site, entry.name, value)
+            run.sink.add(entry.kind, site, entry.name, value)
         samerun.step()
 
 warnings.simplefilter("error")

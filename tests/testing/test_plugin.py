@@ -67,7 +67,7 @@ def test_other_suites_load_nothing(python, script):
     source = """
         import sys
         def test_it():
-            assert not {"samerun.store", "samerun.recording.recording"} & set(sys.modules)
+            assert not {"samerun.storage", "samerun.recording.recording"} & set(sys.modules)
     """
 
     assert python("-m", "pytest", script(source, "test_it.py")).returncode == 0

@@ -1,7 +1,7 @@
 """`samerun across`."""
 
-import shlex
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,25 +28,20 @@ def across(
 ) -> int:
     """Run one function in two environments, and compare what it computes."""
     from samerun.comparison.compare import compare
-    from samerun.comparison.tolerance import Rule
+    from samerun.comparison.policy.limits import Tolerance
     from samerun.components.errors import ComponentError
+    from samerun.workflows.across import record_in_each
 
     if len(environments) != 2:
         raise click.UsageError('give --env twice, as in --env "numpy==1.26.4" --env "numpy==2.4.6"')
-    Rule(options["exact"], options["rtol"], options["atol"])
+    Tolerance(options["exact"], options["rtol"], options["atol"])
     made = component_of(target)
     arguments = arguments_of(made, words)
     with tempfile.TemporaryDirectory(prefix="samerun-") as scratch:
-        runs = [Path(output or scratch, name) for name in ("first", "second")]
-        both = [
-            made.using(packages=shlex.split(text), record=run, output_to_stderr=True)
-            for text, run in zip(environments, runs, strict=True)
-        ]
-        for text, one in zip(environments, both, strict=True):
-            click.echo(f"Running with {text}", err=True)
-            try:
-                one.run(**arguments)
-            except ComponentError as error:
-                click.echo(error, err=True)
-                return 2
+        try:
+            folder, say = Path(output or scratch), partial(click.echo, err=True)
+            runs = record_in_each(made, arguments, environments, folder, say)
+        except ComponentError as error:
+            click.echo(error, err=True)
+            return 2
         return print_comparison(compare(*runs, **options), as_json)

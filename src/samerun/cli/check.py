@@ -1,7 +1,5 @@
 """`samerun check`."""
 
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,8 +9,7 @@ import click
 
 from samerun.cli.record import ProgramCommand, program_of
 from samerun.cli.terminal import echo
-from samerun.errors import SamerunError
-from samerun.progress import progress_bar
+from samerun.report.progress import progress_bar
 
 if TYPE_CHECKING:
     from samerun.comparison.result import Comparison
@@ -35,41 +32,24 @@ def check(
 ) -> int:
     """Run a script twice, and say whether it is deterministic or where it stops being so."""
     from samerun.comparison.compare import compare
-    from samerun.store.claiming import check_vacant
+    from samerun.workflows.check import record_twice
 
     program_of(module, words)
     program = ["-m", module, *words] if module is not None else ["--", *words]
     with tempfile.TemporaryDirectory(prefix="samerun-") as scratch:
-        runs = {name: Path(output or scratch, name) for name in ("first", "second")}
-        for run in runs.values():
-            check_vacant(run, overwrite=False)
-        for name, run in runs.items():
-            command = [
-                sys.executable,
-                "-m",
-                "samerun",
-                "record",
-                "-o",
-                str(run),
-                "--alone",
-                *["--eager"] * eager,
-                *program,
-            ]
-            # The script's own output goes to stderr, so that stdout holds the answer alone.
-            if status := subprocess.call(command, stdin=subprocess.DEVNULL, stdout=2):
-                raise SamerunError(f"the {name} run of the script failed with exit status {status}")
+        runs = record_twice([*["--eager"] * eager, *program], Path(output or scratch))
         with progress_bar("Comparing") as progress:
-            comparison = compare(*runs.values(), exact=True, ignore=ignore, progress=progress)
+            comparison = compare(*runs, exact=True, ignore=ignore, progress=progress)
         if as_json:
             click.echo(comparison.to_json().encode())
         else:
-            echo(_report(comparison, runs["first"]))
+            echo(_report(comparison, runs[0]))
     return comparison.exit_status
 
 
 def _report(comparison: "Comparison", run: Path) -> Iterator[str]:
-    from samerun.store.description import ENVIRONMENT
-    from samerun.store.run_folder import RunFolder
+    from samerun.core.description import ENVIRONMENT
+    from samerun.storage.run_folder import RunFolder
 
     if comparison.verdict == "identical":
         yield "DETERMINISTIC: two runs gave the same bits"

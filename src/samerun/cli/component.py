@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from samerun.errors import MissingError, UsageError
+from samerun.core.errors import MissingError, UsageError
 
 if TYPE_CHECKING:
     from samerun.components.component import Component
@@ -40,7 +40,7 @@ def component_of(target: str, **options: Any) -> Component:
         with contextlib.redirect_stdout(sys.stderr):
             spec.loader.exec_module(module)
     except Exception as error:
-        raise UsageError(f"importing {file} failed with {type(error).__name__}: {error}") from None
+        raise UsageError(f"importing {file} failed with {type(error).__name__}: {error}") from error
     if not callable(getattr(module, name, None)):
         raise UsageError(f"{file} has no function {name}")
     made: Component = component(getattr(module, name), **options)
@@ -67,8 +67,8 @@ def arguments_of(made: Component, words: tuple[str, ...]) -> dict[str, Any]:
             )
         try:
             arguments[port.name] = runtime.parse(port.kind, text, port.nullable)
-        except ValueError:
-            raise UsageError(f"{name} must be of type {port.kind}, not {text!r}") from None
+        except ValueError as error:
+            raise UsageError(f"{name} must be of type {port.kind}, not {text!r}") from error
     return arguments
 
 

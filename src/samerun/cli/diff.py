@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from samerun.cli.terminal import echo, warnings_as_lines
-from samerun.progress import progress_bar
+from samerun.report.progress import progress_bar
 
 if TYPE_CHECKING:
     from samerun.comparison.result import Comparison
@@ -61,7 +61,7 @@ def diff(
 ) -> int:
     """Compare two runs or files. Exit with 0 if the same, 1 if not, 2 if it cannot tell."""
     from samerun.comparison.compare import compare, compare_ranks
-    from samerun.comparison.tolerance import Rule
+    from samerun.comparison.policy.limits import Tolerance
     from samerun.report.saving import check_target, write_report
 
     if as_json and markdown:
@@ -70,7 +70,7 @@ def diff(
         raise click.UsageError("name two runs to compare, or one with --across-ranks")
     if across_ranks and (options["rename"] or options["gather"]):
         raise click.UsageError("--rename and --gather are for two runs, not for --across-ranks")
-    Rule(options["exact"], options["rtol"], options["atol"])
+    Tolerance(options["exact"], options["rtol"], options["atol"])
     if page is not None:
         check_target(Path(page))
     with progress_bar("Comparing") as progress, warnings_as_lines():
@@ -80,7 +80,7 @@ def diff(
             del options["exact"], options["rename"], options["gather"]
             comparison = compare_ranks(reference, progress=progress, **options)
     if markdown:
-        from samerun.report.markdown import render_markdown
+        from samerun.report.diff.markdown import render_markdown
 
         click.echo(render_markdown(comparison).encode(), nl=False)
     else:

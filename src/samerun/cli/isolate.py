@@ -14,9 +14,9 @@ def isolate(run: str, module: str, output: str, step: int | None, call: int, mod
     """Write a module's inputs, weights and expected output, with a script that runs it."""
     from pathlib import Path
 
-    from samerun.report.isolating import write_case
+    from samerun.report.run.isolate import write_case
     from samerun.report.wording import plain, size
-    from samerun.store.opening import open_run
+    from samerun.storage.opening import open_run
 
     write_case(open_run(run), model, module, step, call, Path(output))
     total = sum(path.stat().st_size for path in Path(output).iterdir())

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 
 import click
 
@@ -14,7 +15,7 @@ from samerun.cli.isolate import isolate
 from samerun.cli.record import record
 from samerun.cli.report import report
 from samerun.cli.show import show
-from samerun.errors import SamerunError
+from samerun.core.errors import SamerunError
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]}, invoke_without_command=True)
@@ -41,6 +42,8 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         outcome = 2
     except Exception as error:
+        if os.environ.get("SAMERUN_DEBUG", "0") not in ("", "0"):
+            traceback.print_exc()
         click.echo(f"samerun: {_one_line(error)}", err=True)
         outcome = 2
     if callable(outcome):
@@ -54,8 +57,6 @@ def _one_line(error: Exception) -> str:
         message = error.format_message()
     elif isinstance(error, SamerunError | OSError):
         message = str(error)
-    elif os.environ.get("SAMERUN_DEBUG"):
-        raise error
     else:
         message = f"unexpected {type(error).__name__}: {error} (SAMERUN_DEBUG=1 shows where)"
     return "".join(c if c.isprintable() else " " for c in message)

@@ -11,7 +11,7 @@ from samerun.cli.terminal import warnings_as_lines
 def report(run: str, output: str) -> None:
     """Write a page or a PDF of what a run logged and built."""
     from samerun.report.saving import save_report
-    from samerun.store.opening import open_run
+    from samerun.storage.opening import open_run
 
     with warnings_as_lines():
         save_report(open_run(run), output)

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Container, Generator, Iterable
 from contextlib import closing
+from functools import partial
 from typing import Literal
 
-from samerun.comparison.comparer import Comparer, Progress
-from samerun.comparison.judging import Judged
-from samerun.comparison.lineup import Lineup, Replicas
-from samerun.comparison.pairing import Match
-from samerun.comparison.renaming import Renames
+from samerun.comparison.align.alignment import Alignment
+from samerun.comparison.align.entries import align_by_name
+from samerun.comparison.align.rename import Renames
+from samerun.comparison.align.steps import Replicas, StepPairing
+from samerun.comparison.pipeline import Pipeline, Progress, advance_within
+from samerun.comparison.policy.limits import Tolerance
 from samerun.comparison.result import Comparison
-from samerun.comparison.tolerance import Rule
-from samerun.errors import UsageError
-from samerun.store.globs import Globs
-from samerun.store.opening import RunLike
+from samerun.comparison.runners.local import Measured
+from samerun.core.errors import UsageError
+from samerun.core.globs import Globs
+from samerun.storage.opening import RunLike
 
 Runner = Literal["local", "ray"]
 
@@ -40,6 +42,8 @@ def compare(
     Each is a run folder, a TensorDumper folder, or a safetensors, NumPy or torch file.
 
     Args:
+        reference: The run that is taken to be right.
+        candidate: The run that is checked against it.
         exact: Accept only entries that match bit for bit.
         rtol, atol: Use NumPy's rule, `|c - r| <= atol + rtol * |r|`, in place of the default
             tolerance. A missing one is 0.
@@ -52,10 +56,20 @@ def compare(
             always are.
         runner: With `ray`, a cluster reads the tensors: the one at `address` or `RAY_ADDRESS`,
             or else a local one.
+        address: The Ray cluster's address.
+
+    Example:
+        >>> for path, loss in [("runs/a", 0.25), ("runs/b", 0.5)]:
+        ...     with samerun.record(path):
+        ...         samerun.log("loss", loss)
+        >>> samerun.compare("runs/a", "runs/b").verdict
+        'different'
+        >>> samerun.compare("runs/a", "runs/b", atol=0.3).verdict
+        'close'
     """
-    rule, ignored = Rule(exact, rtol, atol), Globs(ignore)
-    lineup = Lineup(reference, candidate, rename, gather)
-    return compare_lineup(lineup, rule, ignored, progress, None, first, runner, address)
+    rule, ignored = Tolerance(exact, rtol, atol), Globs(ignore)
+    pairing = StepPairing(reference, candidate, rename, gather)
+    return compare_steps(pairing, rule, ignored, progress, None, first, runner, address)
 
 
 def compare_ranks(
@@ -72,16 +86,24 @@ def compare_ranks(
     """Say whether the replicas of a distributed run hold the same weights in every step.
 
     They must match bit for bit, unless `rtol` or `atol` is given. The options are `compare`'s.
+
+    Args:
+        run: The folder that the ranks of one job recorded into.
+        rtol, atol, ignore, progress, first, runner, address: As in `compare`.
+
+    Example:
+        >>> with samerun.record("runs/a"):
+        ...     samerun.log("loss", 0.25)
+        >>> samerun.compare_ranks("runs/a").verdict  # one process has no replicas
+        'inconclusive'
     """
-    rule = Rule(rtol is None and atol is None, rtol, atol)
-    return compare_lineup(
-        Replicas(run), rule, Globs(ignore), progress, None, first, runner, address
-    )
+    rule = Tolerance(rtol is None and atol is None, rtol, atol)
+    return compare_steps(Replicas(run), rule, Globs(ignore), progress, None, first, runner, address)
 
 
-def compare_lineup(
-    lineup: Lineup,
-    rule: Rule,
+def compare_steps(
+    pairing: StepPairing,
+    rule: Tolerance,
     ignored: Globs,
     progress: Progress | None = None,
     steps: Container[int] | None = None,
@@ -92,27 +114,23 @@ def compare_lineup(
     """Do what `compare` does, for all steps or only for `steps`."""
     if runner not in ("local", "ray") or (address is not None and runner != "ray"):
         raise UsageError(f"runner must be 'local' or, as an address needs, 'ray'; not {runner!r}")
-    chosen = [step for step in lineup.steps if steps is None or step in steps]
-    with Comparer(lineup, rule, ignored, first) as comparer:
+    chosen = [step for step in pairing.steps if steps is None or step in steps]
+    with Pipeline(pairing, rule, ignored, first) as pipeline:
         read = (
-            (done, matches)
+            (done, [align_by_name(match, ignored) for match in matches])
             for done, step in enumerate(chosen)
-            for matches in lineup.stretches(step)
+            for matches in pairing.stretches(step)
         )
-        work: Generator[tuple[int, list[Match], Judged], None, None]
-        work = ((done, matches, {}) for done, matches in read)
+        work: Generator[tuple[int, list[Alignment], Measured], None, None]
+        work = ((done, aligned, {}) for done, aligned in read)
         if runner == "ray":
-            from samerun.comparison.on_ray import judged_on_ray
+            from samerun.comparison.runners.on_ray import measured_on_ray
 
-            work = judged_on_ray(read, rule, ignored, lambda: comparer.same_gradients, address)
+            work = measured_on_ray(read, rule.bounds, address)
         with closing(work):
-            for done, matches, judged in work:
-
-                def advance(share: float, done: int = done) -> None:
-                    if progress is not None:
-                        progress((done + share) / len(chosen))
-
-                comparer.add(chosen[done], matches, judged, advance)
-                if comparer.stopped:
+            for done, aligned, known in work:
+                advance = partial(advance_within, progress, done, len(chosen))
+                pipeline.add(chosen[done], aligned, known, advance)
+                if pipeline.stopped:
                     break
-        return comparer.conclude()
+        return pipeline.conclude()

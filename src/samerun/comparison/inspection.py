@@ -4,13 +4,14 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from samerun.comparison.judge import is_identical
-from samerun.comparison.lineup import Lineup, Replicas
-from samerun.comparison.pairing import Pair, identity, pair_step
+from samerun.comparison.align.entries import align_by_name, identity
+from samerun.comparison.align.steps import Replicas, StepPairing
+from samerun.comparison.measure.pair import is_identical
+from samerun.comparison.policy.outcome import Outcome
 from samerun.comparison.result import Comparison, Finding, Side
-from samerun.errors import SamerunError
-from samerun.store.entry import Entry
-from samerun.store.globs import Globs
+from samerun.core.entry import Entry
+from samerun.core.errors import SamerunError
+from samerun.core.globs import Globs
 
 
 class Inspection:
@@ -25,12 +26,12 @@ class Inspection:
         self.findings: dict[int, list[Finding]] = defaultdict(list)
         for found in comparison.findings:
             self.findings[found.step].append(found)
-        self._lineup: Lineup | None
+        self._pairing: StepPairing | None
         try:
-            self._lineup = (
+            self._pairing = (
                 Replicas(comparison.reference)
                 if comparison.across_ranks
-                else Lineup(
+                else StepPairing(
                     comparison.reference,
                     comparison.candidate,
                     comparison.rename,
@@ -38,14 +39,14 @@ class Inspection:
                 )
             )
         except (SamerunError, OSError):
-            self._lineup = None
-        self.intact = self._lineup is not None
-        self.steps = sorted({*self.findings, *(_shared(self._lineup) if self._lineup else ())})
+            self._pairing = None
+        self.intact = self._pairing is not None
+        self.steps = sorted({*self.findings, *(_shared(self._pairing) if self._pairing else ())})
         self._last = comparison.findings[-1] if comparison.stopped else None
         if self._last is not None:
             self.steps = [step for step in self.steps if step <= self._last.step]
 
-    def pairs(self, step: int) -> list[Pair]:
+    def pairs(self, step: int) -> list[Outcome]:
         """Return a step's pairs, in execution order for each rank."""
         findings = self.findings.get(step, [])
         try:
@@ -55,9 +56,9 @@ class Inspection:
         if sum(pair.finding is not None for pair in pairs) == len(findings):
             return self._compared(pairs)
         self.intact = False
-        return [Pair(None, None, _stand_in(found), n, found) for n, found in enumerate(findings)]
+        return [Outcome(None, None, _stand_in(found), n, found) for n, found in enumerate(findings)]
 
-    def _compared(self, pairs: list[Pair]) -> list[Pair]:
+    def _compared(self, pairs: list[Outcome]) -> list[Outcome]:
         """Drop what follows the place where the comparison stopped: nobody looked at it."""
         last = next((p for p in pairs if self._last and p.finding is self._last), None)
         if last is None:
@@ -65,16 +66,17 @@ class Inspection:
         end = last.position, last.entry.rank
         return [pair for pair in pairs if pair.finding or (pair.position, pair.entry.rank) < end]
 
-    def _reread(self, step: int, findings: list[Finding]) -> Iterator[Pair]:
+    def _reread(self, step: int, findings: list[Finding]) -> Iterator[Outcome]:
         known: dict[object, Finding] = {
             (f.rank, f.kind, f.model, f.name, f.call): f for f in findings
         }
-        if self._lineup is None or step not in self._lineup.steps:
+        if self._pairing is None or step not in self._pairing.steps:
             return
-        for _, reference, candidate in self._lineup.read(step):
-            for pair in pair_step(reference, candidate, self._ignore):
-                pair.finding = known.get((pair.entry.rank, *identity(pair.entry)))
-                r, c = pair.reference, pair.candidate
+        for match in self._pairing.read(step):
+            for aligned in align_by_name(match, self._ignore).pairs:
+                r, c, entry = aligned.reference, aligned.candidate, aligned.entry
+                found = known.get((entry.rank, *identity(entry)))
+                pair = Outcome(r, c, entry, aligned.position, found)
                 if pair.finding and not _still_shows(pair, pair.finding):
                     return
                 if pair.finding or (
@@ -83,13 +85,13 @@ class Inspection:
                     yield pair
 
 
-def _shared(lineup: Lineup) -> set[int]:
+def _shared(pairing: StepPairing) -> set[int]:
     """A step of one run alone has findings, unless a live check ended before it came."""
-    ours, theirs = ({s for steps in run.steps.values() for s in steps} for run in lineup.runs)
-    return ours & theirs & set(lineup.steps)
+    ours, theirs = ({s for steps in run.steps.values() for s in steps} for run in pairing.runs)
+    return ours & theirs & set(pairing.steps)
 
 
-def _still_shows(pair: Pair, found: Finding) -> bool:
+def _still_shows(pair: Outcome, found: Finding) -> bool:
     """Whether the entries have the shapes that the finding names, and room for its values."""
     sides = (pair.reference, found.reference), (pair.candidate, found.candidate)
     # JSON's numbers were converted before they were judged.

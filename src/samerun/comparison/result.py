@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import msgspec
 
+from samerun.core import views
+from samerun.core.entry import Kind
 from samerun.setup.changes import Change
-from samerun.store.entry import Kind
 
 Verdict = Literal["identical", "close", "different", "inconclusive"]
 Status = Literal["close", "different", "missing", "extra", "unchecked"]
@@ -46,7 +46,23 @@ class Side(msgspec.Struct, frozen=True, gc=False):
 
 
 class Finding(msgspec.Struct, frozen=True, gc=False):
-    """An entry that is not identical. Figures that could not be measured are None."""
+    """An entry that is not identical. Figures that could not be measured are None.
+
+    Attributes:
+        rank, step, kind, model, name, call: Which entry it is.
+        status: `close`, `different`, `missing`, `extra` or `unchecked`.
+        reason: What kind of difference it is, such as `values` or `shape`.
+        max_abs, index: The worst element's error, and its place.
+        rel_l2: The norm of the error over the norm of the reference.
+
+    Example:
+        >>> for path, loss in [("runs/a", 0.25), ("runs/b", 0.5)]:
+        ...     with samerun.record(path):
+        ...         samerun.log("loss", loss)
+        >>> found = samerun.compare("runs/a", "runs/b").first
+        >>> found.name, found.status, found.max_abs
+        ('loss', 'different', 0.25)
+    """
 
     rank: int
     step: int
@@ -78,6 +94,20 @@ class Culprit:
 
     `finding` is the entry that shows it. `inputs` and `weights` say how those of the module
     compared, and are None where it has none, or they were not recorded.
+
+    Attributes:
+        step, rank, model, module: Where it is. The root module's path is empty.
+        cause: `input`, `parameter`, `forward`, `backward`, `update` or `structure`.
+
+    Example:
+        >>> import torch
+        >>> for path, slope in [("runs/a", 0.1), ("runs/b", 0.2)]:
+        ...     model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.LeakyReLU(slope))
+        ...     with samerun.record(path) as run:
+        ...         _ = run.watch(model)(-torch.ones(4))
+        >>> culprit = samerun.compare("runs/a", "runs/b").culprit
+        >>> culprit.module, culprit.cause
+        ('1', 'forward')
     """
 
     step: int
@@ -118,7 +148,25 @@ class Unseen:
 
 @dataclass(frozen=True, slots=True)
 class Comparison:
-    """The answer of `compare`. docs/comparing.md describes each field."""
+    """The answer of `compare`. docs/comparing.md describes each field.
+
+    Attributes:
+        verdict: `identical`, `close`, `different` or `inconclusive`.
+        culprit: The module where the difference starts, if it starts in a watched model.
+        first: The first finding that is a difference.
+        first_inexact: The first finding of any status.
+        counts: How many entries have each status.
+        findings: Every entry that is not identical, in execution order.
+        setup: What differs between the objects and environments of the runs.
+
+    Example:
+        >>> for path, loss in [("runs/a", 0.25), ("runs/b", 0.5)]:
+        ...     with samerun.record(path):
+        ...         samerun.log("loss", loss)
+        >>> result = samerun.compare("runs/a", "runs/b")
+        >>> result.verdict, result.exit_status, result.counts["different"]
+        ('different', 1, 1)
+    """
 
     verdict: Verdict
     culprit: Culprit | None
@@ -168,25 +216,24 @@ class Comparison:
         """Return strict JSON with the same keys as the attributes. NaN and infinity become null."""
         return msgspec.json.encode(self).decode()
 
-    def __str__(self) -> str:
-        import samerun  # views sit above this layer, so they are reached by their public name
-
-        return samerun.render_text(self)
-
-    def _repr_html_(self) -> str:
-        import samerun
-
-        return samerun.render_html(self)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a report: `.html`, `.md` or `.json`."""
-        import samerun
-
-        samerun.save_report(self, path)
+    __str__ = views.as_text
+    _repr_html_ = views.as_html
+    save = views.save
 
 
 class Mismatch(AssertionError):
-    """Two runs were expected to be the same. `comparison` says how they are not."""
+    """Two runs were expected to be the same. `comparison` says how they are not.
+
+    Args:
+        comparison: The result, whose report becomes the error's message.
+
+    Example:
+        >>> try:
+        ...     samerun.assert_same([1, 2], [1, 3])
+        ... except samerun.Mismatch as mismatch:
+        ...     print(mismatch.comparison.first.name)
+        1
+    """
 
     def __init__(self, comparison: Comparison) -> None:
         super().__init__(comparison)

@@ -123,9 +123,9 @@ class Capture:
         try:
             yield
         except (UncapturableError, functions.NoSourceError) as error:
-            raise BuildError(f"{place}: {name} cannot be captured: {error}") from None
-        except RecursionError:
-            raise BuildError(f"{place}: {name} contains itself, or is nested too deeply") from None
+            raise BuildError(f"{place}: {name} cannot be captured: {error}") from error
+        except RecursionError as error:
+            raise BuildError(f"{place}: {name} contains itself, or is nested too deeply") from error
         finally:
             self._place = before
 
@@ -172,7 +172,7 @@ class Capture:
         try:
             file = functions.File("extra_code", code)
         except SyntaxError as error:
-            raise BuildError(f"extra_code:{error.lineno}: {error.msg}") from None
+            raise BuildError(f"extra_code:{error.lineno}: {error.msg}") from error
         if secrets.find_secret(code) is not None:
             raise BuildError(f"extra_code: {secrets.ADVICE}")
         self.bound |= {(id(scope), name) for name in names.bound_names(code)}

@@ -42,8 +42,8 @@ def define(capture: Capture, cls: type) -> str:
     capture.variables[id(cls)] = (cls, None)
     try:
         outside = names.outer_names(node)
-    except SyntaxError:
-        raise UncapturableError("its methods use nonlocal. Keep the state in an object") from None
+    except SyntaxError as error:
+        raise UncapturableError("its methods use nonlocal. Keep the state in an object") from error
     read = [use for use in names.uses([node]) if use.name in outside or use.optional]
     # A class inside a function can also read that function's variables.
     enclosing: dict[str, object] = {

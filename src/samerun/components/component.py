@@ -15,9 +15,9 @@ from samerun.components.errors import ArgumentError, BuildError, ComponentError
 from samerun.components.interface import read_interface
 from samerun.components.program import PYTHON, build_program
 from samerun.components.tasks import Execute, Settings, Task
-from samerun.errors import UsageError, warn
-from samerun.progress import progress_bar
-from samerun.store.documents import replacing
+from samerun.core.errors import UsageError, warn
+from samerun.report.progress import progress_bar
+from samerun.storage.documents import replacing
 
 OVERRIDES = "_component_overrides"
 """The attribute in which `python_component` leaves its arguments."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from samerun.errors import SamerunError, UsageError
+from samerun.core.errors import SamerunError, UsageError
 
 
 class BuildError(UsageError):

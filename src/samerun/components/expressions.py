@@ -10,8 +10,8 @@ import sys
 import types
 from typing import TYPE_CHECKING, Any, NewType, TypeVar
 
+from samerun.adapters import objects
 from samerun.components.runtime import pack
-from samerun.frameworks import objects
 from samerun.setup import secrets
 from samerun.source.literals import literal
 from samerun.source.origin import is_users_module
@@ -119,7 +119,7 @@ def _tensor(capture: Capture, value: Any) -> str:
     try:
         packed = pack(value)
     except TypeError as error:
-        raise UncapturableError(str(error)) from None
+        raise UncapturableError(str(error)) from error
     capture.installed.add("torch" if packed[0] == "tensor" else "numpy")
     text = f"unpack({_container(capture, packed)})"
     if _import_path(type(value)) == ("torch.nn", "Parameter"):

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from samerun.adapters.registry import ancestry
 from samerun.components.errors import ArgumentError, BuildError
-from samerun.frameworks import objects
 from samerun.source.functions import closure_values
 from samerun.source.wrappers import innermost
 
@@ -76,9 +76,7 @@ class Port:
             fits |= self.kind in (
                 "int",
                 "float",
-            ) and f"numpy.{'integer' if self.kind == 'int' else 'number'}" in objects.ancestry(
-                type(value)
-            )
+            ) and f"numpy.{'integer' if self.kind == 'int' else 'number'}" in ancestry(type(value))
         else:
             fits = _kind(type(value)) == self.kind
         if not fits:
@@ -162,7 +160,7 @@ def read_interface(
         except Exception as error:
             raise BuildError(
                 f"{place}: the annotation of {label} cannot be read: {error}"
-            ) from None
+            ) from error
         return annotation
 
     def port(label: str, annotation: Any, default: Any = inspect.Parameter.empty) -> Port:
@@ -250,5 +248,5 @@ def _kind(annotation: Any) -> str | None:
         return "list"
     if origin is collections.abc.Mapping or typing.is_typeddict(origin):
         return "dict"
-    names = objects.ancestry(origin) if isinstance(origin, type) else frozenset()
+    names = ancestry(origin) if isinstance(origin, type) else frozenset()
     return "array" if "numpy.ndarray" in names else "tensor" if "torch.Tensor" in names else None

@@ -10,7 +10,7 @@ import xxhash
 from samerun.components.interface import Port
 from samerun.components.program import check_size
 from samerun.components.spec import Spec, portable_default, to_yaml
-from samerun.errors import require
+from samerun.core.errors import require
 from samerun.source.literals import literal
 
 _ANNOTATIONS = {"any": "str", "tuple": "list", "set": "list"}

@@ -22,7 +22,7 @@ from samerun.components.capture import Capture
 from samerun.components.errors import BuildError
 from samerun.components.expressions import MAX_PROGRAM_BYTES
 from samerun.components.interface import Interface
-from samerun.errors import require
+from samerun.core.errors import require
 from samerun.source.literals import block, literal
 from samerun.source.origin import is_users_module
 
@@ -105,12 +105,12 @@ def merge_requirements(*groups: Iterable[str]) -> tuple[str, ...]:
         for text in [group] if isinstance(group, str) else group:
             try:
                 name: str = canonicalize_name(Requirement(text).name)
-            except InvalidRequirement:
+            except InvalidRequirement as error:
                 name = text
                 if not re.fullmatch(r"(git\+)?(https?|file|ssh)://\S+|[./]\S*", text):
                     raise BuildError(
                         f"{text!r} is not a requirement such as 'numpy==1.26.4'"
-                    ) from None
+                    ) from error
             named.setdefault(name, []).append(text)
         merged |= named
     return tuple(text for name in sorted(merged) for text in merged[name])
@@ -168,7 +168,7 @@ def _pickled(function: Any, modules: Sequence[str]) -> bytes:
     try:
         return bytes(cloudpickle.dumps(function))
     except Exception as error:
-        raise BuildError(f"{function.__name__} cannot be pickled: {error}") from None
+        raise BuildError(f"{function.__name__} cannot be pickled: {error}") from error
     finally:
         for module in fresh:
             cloudpickle.unregister_pickle_by_value(module)

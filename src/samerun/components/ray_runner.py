@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from samerun.adapters.ray_cluster import connect, own_cluster
 from samerun.components import process
-from samerun.errors import UsageError
-from samerun.frameworks.ray_cluster import connect, own_cluster
+from samerun.core.errors import UsageError
 
 
 class RayRunner:

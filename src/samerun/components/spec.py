@@ -14,8 +14,8 @@ import yaml
 from samerun.components import runtime
 from samerun.components.interface import Interface, Port
 from samerun.components.program import Program
-from samerun.errors import FormatError
-from samerun.store.yaml_files import read_yaml
+from samerun.core.errors import FormatError
+from samerun.storage.foreign.yaml_files import read_yaml
 
 _ANNOTATION = "samerun"
 _KINDS = {
@@ -184,7 +184,7 @@ def from_yaml(path: Path) -> Spec:
             raise ValueError("it is a compiled kfp 2 pipeline, which only kfp runs")
         return _spec(msgspec.convert(loaded, _Document), text)
     except (msgspec.MsgspecError, ValueError, KeyError, TypeError, IndexError) as error:
-        raise FormatError(f"{path} is not a container component: {error}") from None
+        raise FormatError(f"{path} is not a container component: {error}") from error
 
 
 def _spec(document: _Document, text: str) -> Spec:

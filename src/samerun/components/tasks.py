@@ -20,9 +20,9 @@ from samerun.components.errors import ArgumentError, ComponentError
 from samerun.components.interface import pythonic
 from samerun.components.program import merge_requirements
 from samerun.components.spec import Spec
-from samerun.errors import MissingError, UsageError
+from samerun.core.errors import MissingError, UsageError
 from samerun.setup.models import file_hash, walk
-from samerun.store.claiming import check_vacant
+from samerun.storage.new_run import check_vacant
 
 _RECORDING_NEEDS = ("ml_dtypes>=0.5", "msgspec>=0.19", "numpy", "safetensors>=0.8", "xxhash>=3.4")
 
@@ -94,7 +94,7 @@ class Task:
             try:
                 self._values[name] = value if spec.program is None else runtime.pack(value)
             except (TypeError, RecursionError) as error:
-                raise ArgumentError(f"{name}: {error}") from None
+                raise ArgumentError(f"{name}: {error}") from error
         if record is not None:
             check_vacant(record, overwrite=False)
 
@@ -193,7 +193,7 @@ class Task:
         except (OSError, ValueError, EOFError) as error:
             raise ComponentError(
                 f"{interface.name} left an output that cannot be read: {error}"
-            ) from None
+            ) from error
         if interface.tuple_name is None:
             return values[0] if values else None
         fields = [

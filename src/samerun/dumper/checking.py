@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 from msgspec import structs
 
-from samerun.comparison.aligning import align_types
+from samerun.comparison.align.files import align_types
 from samerun.comparison.compare import compare
-from samerun.comparison.measure import Bounds, worst_elements
+from samerun.comparison.measure.errors import Bounds, worst_elements
 from samerun.comparison.result import Finding
+from samerun.core.dtypes import Array, family, name_of
+from samerun.core.entry import Entry, Kind
 from samerun.dumper import images
 from samerun.dumper.tree import DumpType, Leaf, walk
 from samerun.dumper.writing import json_parts
 from samerun.report.wording import change, difference, plain
-from samerun.store.dtypes import Array, family, name_of
-from samerun.store.entry import Entry, Kind
-from samerun.store.loose import LooseRun, leaf_entry
-from samerun.store.readers.dumps import image_entries, read_dump
+from samerun.storage.foreign.dumps import image_entries, read_dump
+from samerun.storage.in_memory import MemoryRun, leaf_entry
 
 _MAX_TENSORS = 50
 
@@ -30,10 +30,10 @@ def check(
     lists = {
         (kind, keys) for kind, nest in nests.items() for keys, item in walk(nest) if _is_list(item)
     }
-    dumped = LooseRun(folder, read_dump(folder, lists))
+    dumped = MemoryRun(folder, read_dump(folder, lists))
     by_name = {(entry.kind, entry.name): entry for entry in dumped.entries}
     entries = (e for kind, nest in nests.items() for e in _entries(kind, nest, by_name, eps))
-    current = LooseRun(Path("current"), entries)
+    current = MemoryRun(Path("current"), entries)
     sides = [{(e.kind, e.name, e.call): e for e in run.entries} for run in (dumped, current)]
     problems: list[tuple[str, str]] = []
     for found in compare(dumped, current, atol=eps).findings:
@@ -45,7 +45,7 @@ def check(
             )
             many = shown if len(problems) < _MAX_TENSORS else 0
             if image and reference and candidate:
-                pair = (LooseRun(folder, [structs.replace(e)]) for e in (reference, candidate))
+                pair = (MemoryRun(folder, [structs.replace(e)]) for e in (reference, candidate))
                 found = compare(*pair, exact=True).first or found
             text = "\n".join(_describe(found, reference, candidate, 0 if image else eps, many))
             problems.append((found.status, text))

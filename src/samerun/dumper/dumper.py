@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from samerun.adapters.nests import is_array
+from samerun.core.errors import MissingError, StateError, UsageError
 from samerun.dumper.tree import Capture, DumpType, Leaf, checked_type, insert, walk
-from samerun.errors import MissingError, StateError, UsageError
-from samerun.frameworks.values import is_array
 
 if TYPE_CHECKING:
-    from samerun.store.entry import Kind
+    from samerun.core.entry import Kind
 
 Axes = Sequence[int] | None
 
@@ -114,7 +114,7 @@ class TensorDumper:
     def set_gradients(self, function_values: Any) -> None:
         """Compute the waiting gradients of a scalar tensor, or of the sum of a list of them."""
         if self._state is not None and (waiting := self._waiting_gradients()):
-            from samerun.frameworks.torch.dumping import gradients
+            from samerun.adapters.torch.dumping import gradients
 
             found = gradients(function_values, [leaf.request for _, leaf in waiting])
             for (path, leaf), gradient in zip(waiting, found, strict=True):
@@ -162,11 +162,11 @@ class TensorDumper:
         """
         if (state := self._state) is None or not (compare_if_empty or any(state.nests.values())):
             return
-        from samerun.comparison.tolerance import Rule
+        from samerun.comparison.policy.limits import Tolerance
         from samerun.dumper.checking import check, summary
-        from samerun.store.readers.dumps import find_dump
+        from samerun.storage.foreign.dumps import find_dump
 
-        Rule(atol=eps_numerical_data)
+        Tolerance(atol=eps_numerical_data)
         self._require_gradients()
         if (folder := find_dump(state.folder, state.count)) is None:
             raise MissingError(f"there is no dump {state.count} in {state.folder}")

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from samerun.comparison.measure import exact_floats
+from samerun.comparison.measure.errors import exact_floats
+from samerun.core.dtypes import Array, family, name_of
+from samerun.core.errors import UsageError
 from samerun.dumper.tree import DumpType
-from samerun.errors import UsageError
-from samerun.store.dtypes import Array, family, name_of
 
 FORMATS = {DumpType.IMAGE_RGB: "RGB", DumpType.IMAGE_BGR: "BGR", DumpType.IMAGE_I: "Intensity"}
 

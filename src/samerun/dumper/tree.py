@@ -8,11 +8,12 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from samerun.errors import UsageError
-from samerun.frameworks import values
+from samerun.adapters import nests
+from samerun.adapters.registry import loaded_type
+from samerun.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from samerun.store.dtypes import Array
+    from samerun.core.dtypes import Array
 
 NO_GRADIENT = "`.requires_grad == False`"
 _RAGGED = ("tensor", "sample_sizes", "non_uniform_dim", "num_batch_dims", "split")
@@ -55,8 +56,8 @@ def checked_type(dump_type: Any) -> DumpType:
         return DumpType.PICKLE  # type: ignore[no-any-return]
     try:
         return DumpType(getattr(dump_type, "value", dump_type))
-    except ValueError:
-        raise UsageError(f"{dump_type!r} is not a TensorDumper.Type") from None
+    except ValueError as error:
+        raise UsageError(f"{dump_type!r} is not a TensorDumper.Type") from error
 
 
 @dataclass
@@ -73,7 +74,7 @@ class Leaf:
         self.request = None
         if tensor is None:
             return
-        array = values.to_array(tensor)
+        array = nests.to_array(tensor)
         if self.axes is not None and sorted(a % (array.ndim or 1) for a in self.axes) != list(
             range(array.ndim)
         ):
@@ -96,9 +97,9 @@ class Capture:
 
     def nest(self, data: Any, path: str, dump_type: DumpType, axes: Any, depth: int = 0) -> Any:
         """Return `data` as dicts, lists, constants and leaves."""
-        if depth > values.MAX_DEPTH:
+        if depth > nests.MAX_DEPTH:
             raise UsageError(
-                f"{path[:80]} is nested more than {values.MAX_DEPTH} deep, or contains itself"
+                f"{path[:80]} is nested more than {nests.MAX_DEPTH} deep, or contains itself"
             )
         data = self._converted(data, path)
         if (ragged := self._ragged(data)) is not None:
@@ -119,7 +120,7 @@ class Capture:
                     **inner,
                 }
             data = ragged
-        items = values.children(data)
+        items = nests.children(data)
         if items is None:
             return self._leaf(data, path, dump_type, axes)
         if all(
@@ -139,7 +140,7 @@ class Capture:
         return nest
 
     def _converted(self, data: Any, path: str) -> Any:
-        for _ in range(values.MAX_DEPTH):
+        for _ in range(nests.MAX_DEPTH):
             kind = type(data)
             if kind not in self.converters:
                 return data
@@ -149,10 +150,10 @@ class Capture:
         raise UsageError(f"the converters for {path} go round in a circle")
 
     def _ragged(self, data: Any) -> Any:
-        if values.is_torch_tensor(data):
+        if nests.is_torch_tensor(data):
             if not data.is_nested:
                 return None
-            from samerun.frameworks.torch.dumping import padded
+            from samerun.adapters.torch.dumping import padded
 
             return padded(data) if self.ragged_per_sample is False else list(data.unbind())
         if self.ragged_per_sample is None or not all(hasattr(data, name) for name in _RAGGED):
@@ -166,7 +167,7 @@ class Capture:
             return str(data)
         if data is None or type(data) in (bool, int, float) or isinstance(data, str):
             return data
-        if not (values.is_array(data) or isinstance(data, complex | bytes | int | float)):
+        if not (nests.is_array(data) or isinstance(data, complex | bytes | int | float)):
             hint = (
                 "enable_ragged_batch_dumping"
                 if hasattr(data, "sample_sizes")
@@ -175,12 +176,12 @@ class Capture:
             raise TypeError(
                 f"{path} is a {type(data).__name__}, which cannot be dumped; see {hint}"
             )
-        scalar = isinstance(data, (complex, int, float, values.loaded_type("numpy", "generic")))
+        scalar = isinstance(data, (complex, int, float, loaded_type("numpy", "generic")))
         leaf = Leaf(DumpType.JSON, None) if scalar else Leaf(dump_type, axes)
         if not self.gradients:
             leaf.take(data, path)
-        elif values.is_torch_tensor(data) and data.requires_grad:
-            from samerun.frameworks.torch.dumping import GradientRequest
+        elif nests.is_torch_tensor(data) and data.requires_grad:
+            from samerun.adapters.torch.dumping import GradientRequest
 
             leaf.request = GradientRequest(data)
         else:

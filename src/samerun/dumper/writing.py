@@ -10,13 +10,13 @@ import numpy as np
 import xxhash
 from PIL import Image
 
-from samerun.comparison.measure import exact_floats
+from samerun.comparison.measure.errors import exact_floats
+from samerun.core.dtypes import Array, as_bytes, family, name_of
+from samerun.core.entry import Kind
 from samerun.dumper import images
 from samerun.dumper.tree import DumpType, Leaf, walk
-from samerun.store.documents import swap_folder
-from samerun.store.dtypes import Array, as_bytes, family, name_of
-from samerun.store.entry import Kind
-from samerun.store.readers.dumps import DOCUMENTS, SIDE_SUFFIXES, STRINGS, replaced_name
+from samerun.storage.documents import swap_folder
+from samerun.storage.foreign.dumps import DOCUMENTS, SIDE_SUFFIXES, STRINGS, replaced_name
 
 _MAX_NAME_BYTES = 180
 

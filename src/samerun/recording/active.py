@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from typing import Any
 
-if TYPE_CHECKING:
-    from samerun.recording.recording import Recording
-
-current: Recording | None = None
+current: Any = None
+"""The `Recording` in progress, or None."""
 
 
 def log(name: str, value: object) -> None:
     """Record `value` under `name`. Outside a recording, do nothing.
 
-    `value` is a tensor of any framework, a number, a string, None, or a nest of them. Its leaves
-    are named `name.key.0`, and are copied before this returns.
+    Args:
+        name: The entry's name. The leaves of a nest are named `name.key.0`.
+        value: A tensor of any framework, a number, a string, None, or a nest of them. It is
+            copied before this returns.
+
+    Example:
+        >>> with samerun.record("runs/a"):
+        ...     samerun.log("metrics", {"loss": 0.25, "top": [0.5, 0.9]})
+        >>> [entry.name for entry in samerun.load("runs/a").entries]
+        ['metrics.loss', 'metrics.top.0', 'metrics.top.1']
     """
     if current is not None:
         current.log(name, value)
@@ -26,7 +32,16 @@ log.autograph_info__ = None  # type: ignore[attr-defined]
 
 
 def step() -> None:
-    """End the current step, which is on disk once this returns. Outside a recording, do nothing."""
+    """End the current step, which is on disk once this returns. Outside a recording, do nothing.
+
+    Example:
+        >>> with samerun.record("runs/a"):
+        ...     for loss in (0.5, 0.25):
+        ...         samerun.log("loss", loss)
+        ...         samerun.step()
+        >>> [entry.step for entry in samerun.load("runs/a").entries]
+        [0, 1]
+    """
     if current is not None:
         current.step()
 

@@ -10,19 +10,21 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from samerun.errors import warn
-from samerun.frameworks.values import to_array
+from msgspec.structs import replace
+
+from samerun.adapters.nests import to_array
+from samerun.core.description import Setup, storable
+from samerun.core.entry import Entry, Unobserved
+from samerun.core.errors import warn
 from samerun.recording.options import Keep
 from samerun.recording.ring import Ring
-from samerun.store import layout
-from samerun.store.description import Setup, storable
-from samerun.store.documents import write_document
-from samerun.store.entry import Entry, Unobserved
+from samerun.storage import layout
+from samerun.storage.documents import write_document
 
 if TYPE_CHECKING:
-    from samerun.recording.staging import Staging
+    from samerun.core.dtypes import Array
+    from samerun.recording.device_copies import DeviceCopies
     from samerun.recording.writer import Writer
-    from samerun.store.dtypes import Array
 
 RING_BYTES = 64 * 2**20
 _SMALL_BYTES = 32 * 2**10
@@ -44,7 +46,7 @@ class Background:
         self._queue: queue.Queue[list[Job] | None] = queue.Queue(_QUEUED_BATCHES)
         self._failure: Exception | None = None
         self._warned = False
-        self._staging: Staging | None = None
+        self._copies: DeviceCopies | None = None
         self._thread = threading.Thread(target=self._work, name="samerun-writer", daemon=True)
         self._thread.start()
 
@@ -87,18 +89,18 @@ class Background:
         """Queue an entry whose torch tensor is on an accelerator, without waiting for it."""
         if self._failed():
             return
-        if self._staging is None:
-            from samerun.recording.staging import Staging
+        if self._copies is None:
+            from samerun.recording.device_copies import DeviceCopies
 
-            self._staging = Staging(self._hand_over, self._drain)
+            self._copies = DeviceCopies(self._hand_over, self._drain)
         add = self._writer.add
 
         def write(array: Array | None) -> None:
-            if array is None:
-                entry.dtype, entry.gap = None, "its step ended inside the capture of a CUDA graph"
-            add(step, entry, array, None, keep)
+            gap = "its step ended inside the capture of a CUDA graph"
+            stored = replace(entry, dtype=None, gap=gap) if array is None else entry
+            add(step, stored, array, None, keep)
 
-        if not self._staging.start(tensor, write):
+        if not self._copies.start(tensor, write):
             self.add(step, entry, to_array(tensor), keep)
 
     def write_setup(self, setup: Setup) -> None:
@@ -112,8 +114,8 @@ class Background:
     def end_step(self, step: int, unobserved: list[Unobserved], *, finished: bool) -> None:
         """Write the step, and wait until it is on disk: a kill must lose no finished step."""
         try:
-            if self._staging is not None:
-                self._staging.land(wait=True)
+            if self._copies is not None:
+                self._copies.land(wait=True)
         except RuntimeError as error:  # the device has failed, which the program will see too
             self._failure = self._failure or error
         self._drain(partial(self._writer.write_part, step, unobserved, ends_step=finished))

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from samerun.store.dtypes import Array
-from samerun.store.tensor_store import TensorStore
+from samerun.core.dtypes import Array
+from samerun.storage.tensor_store import TensorStore
 
 
 class Budget:

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import threading
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from samerun.errors import warn
-from samerun.frameworks import values
-from samerun.frameworks.keras import KerasWatcher
-from samerun.frameworks.sink import Site
-from samerun.frameworks.values import Gap
+from samerun.adapters import nests
+from samerun.adapters.nests import Gap
+from samerun.adapters.registry import adapter_of, loaded_type
+from samerun.core.entry import Entry, Kind, Unobserved
+from samerun.core.errors import warn
+from samerun.core.precision import coarser
+from samerun.core.protocols import Site, Watcher, WatchOptions
 from samerun.recording.background import Background
-from samerun.recording.inventory import Inventory
-from samerun.recording.leaves import mask
+from samerun.recording.masking import masked
 from samerun.recording.numbering import Numbering
 from samerun.recording.options import Options
-from samerun.store.capture import fill, own_part, storable
-from samerun.store.entry import Entry, Kind, Unobserved
+from samerun.recording.setup_log import SetupLog
+from samerun.storage import layout
+from samerun.storage.capture import capture, own_part, storable
 
 if TYPE_CHECKING:
-    from samerun.frameworks.torch.watcher import Watcher
     from samerun.recording.live import LiveCheck
     from samerun.recording.replay import Replay
 
@@ -29,9 +31,9 @@ _HOLE = "(not recorded)"
 
 
 class Collector:
-    """The `Sink` of a recording. It drops what comes while `_background` is not set."""
+    """The `Sink` of a recording, with its watchers. It drops what comes while it is not open."""
 
-    _inventory: Inventory
+    setup: SetupLog
 
     def __init__(
         self, path: Path, options: Options, live: LiveCheck | None, replay: Replay | None
@@ -41,11 +43,78 @@ class Collector:
         self.wants = options.wants
         self._lock = threading.RLock()
         self._background: Background | None = None
-        self._watcher: Watcher | None = None
-        self._keras: KerasWatcher | None = None
-        self._automatic = self._steps_itself = self._step_due = self._faulted = False
+        self._watchers: dict[type[Watcher], Watcher] = {}
+        self.automatic = self.steps_itself = self._step_due = self._faulted = False
         self._step = self._setup_step = 0
         self._start_step()
+
+    @property
+    def is_open(self) -> bool:
+        """Whether entries are being taken."""
+        return self._background is not None
+
+    def open(self, home: Path) -> None:
+        """Start writing into a rank's empty folder."""
+        self._step = 0
+        self._background, self.setup = Background(home, self._options.budget), SetupLog(self.path)
+        if self._replay is not None:
+            self._replay.step = lambda: self._step
+            self._background.write_note(layout.REPLAY, True)
+
+    def close(self, cut_short: str | None, command: list[str]) -> None:
+        """Write the last step and the end of the run, and stop the watchers."""
+        background = self._background
+        assert background is not None
+        idle = {n: m for w in self._watchers.values() for n, m in w.never_called().items()}
+        try:
+            for name, model in idle.items():
+                if model is not None:
+                    self.setup.add_model(name, model, None)
+            if self._used or self.logged_in_graph:
+                self.end_step(finished=cut_short is None, checked=False)
+            self._write_setup()
+        finally:
+            self.setup.close()
+            with self._lock:
+                self._background = None
+            while self._watchers:
+                self._watchers.popitem()[1].close()
+            background.close(cut_short, list(idle), command)
+
+    def disown(self) -> None:
+        """In a forked child: leave the folder to the parent. Takes no lock, as one may be held."""
+        self._background, self._lock = None, threading.RLock()
+        self.setup.close()
+        while self._watchers:
+            self._watchers.popitem()[1].disown()
+
+    def resume(self, step: int, restored: set[int]) -> None:
+        """Move to the step of a checkpoint, which has restored the objects with these ids."""
+        if self._used:
+            self.end_step(finished=True, checked=False)
+        with self._lock:
+            if self._background is not None and step > self._step:
+                self._background.write_note(layout.RESUME, step)
+                self.setup.restored = (self.setup.restored or set()) | restored
+            self._step = step
+
+    def watcher(self, kind: type[Watcher]) -> Watcher:
+        """Return this recording's watcher of a kind, which starts on first use."""
+        if kind not in self._watchers:
+            self._watchers[kind] = kind(self, WatchOptions(self._options.eager, self._replay))
+        return self._watchers[kind]
+
+    def precision_of_logged(self, leaf: Any) -> str | None:
+        """Return the lowest precision that fed a logged leaf.
+
+        An autograd graph settles it. Without one, torch tensors and single numbers are taken to
+        come from the step's models, and other arrays are held to their own dtype.
+        """
+        in_step = reduce(coarser, (w.lowest_precision() for w in self._watchers.values()), None)
+        if nests.is_torch_tensor(leaf):
+            in_graph = adapter_of(leaf).lowest_precision(leaf)
+            return coarser(in_graph, in_step if in_step == "tfloat32" else None) or in_step
+        return in_step if isinstance(leaf, (float, loaded_type("numpy", "floating"))) else None
 
     def add(
         self,
@@ -60,31 +129,22 @@ class Collector:
         if not self.wants(name) and name != _HOLE:
             return
         leaf, shard = own_part(leaf)
-        entry = Entry(
-            kind=kind,
-            name=storable(name),
-            model=site.model,
-            module=site.module,
-            module_type=site.module_type,
-            caller=site.caller,
-            buffer=site.buffer,
-            shard=shard,
-        )
         # A live check and a replay need the values now.
-        deferred = None if self._live or self._replay else values.outline_of_device_tensor(leaf)
-        array = fill(entry, leaf if deferred is None else deferred, precision)
-        mask(entry)
+        deferred = None if self._live or self._replay else adapter_of(leaf).device_outline(leaf)
+        fields, array = capture(leaf if deferred is None else deferred, precision)
+        name = storable(name)
+        fields = {**masked(name, fields), **site._asdict(), "shard": shard}
         if self._replay is not None and self._replay.in_trial:
-            entry.call = call
-            self._replay.remember(entry, array)
+            self._replay.remember(Entry(kind=kind, name=name, call=call, **fields), array)
             return
         with self._lock:
             if self._background is not None:
-                entry.call = self._numbers.free_call((kind, site.model, entry.name), call)
-                entry.position = self.reserve() if position is None else position
+                call = self._numbers.free_call((kind, site.model, name), call)
+                position = self.reserve() if position is None else position
+                entry = Entry(kind=kind, name=name, call=call, position=position, **fields)
                 self._used = True
                 if self._replay is not None:
-                    self._replay.annotate(entry, array)
+                    entry = self._replay.annotate(entry, array)
                 suspect = self._live is not None and self._live.differs(self._step, entry, array)
                 keep = "all" if suspect else self._options.keep(self._step)
                 if deferred is None:
@@ -103,17 +163,17 @@ class Collector:
         self._unobserved[Unobserved(model, storable(name), reason)] = None
 
     def root_called(self) -> None:
-        if self._step_due and not self._steps_itself:
-            self._end_step(finished=True)
+        if self._step_due and not self.steps_itself:
+            self.end_step(finished=True)
 
     def optimizer_stepped(self, optimizer: object) -> None:
-        self._step_due = self._automatic
+        self._step_due = self.automatic
 
     def first_call(self, name: str, model: object, arguments: dict[str, Any]) -> None:
-        self._inventory.add_model(name, model, arguments)
+        self.setup.add_model(name, model, arguments)
 
     def notice(self, role: str, obj: object) -> bool:
-        return self._background is not None and self._inventory.notice(role, obj)
+        return self._background is not None and self.setup.notice(role, obj)
 
     def fault(self, error: Exception) -> None:
         if self._live is not None and error is self._live.mismatch:
@@ -129,17 +189,17 @@ class Collector:
     def _start_step(self) -> None:
         self._numbers = Numbering()
         self._unobserved: dict[Unobserved, None] = {}
-        self._used = self._step_due = self._logged_in_graph = False
+        self._used = self._step_due = self.logged_in_graph = False
 
-    def _end_step(self, *, finished: bool, checked: bool = True) -> None:
-        if self._logged_in_graph:
+    def end_step(self, *, finished: bool, checked: bool = True) -> None:
+        if self.logged_in_graph:
             self.add("value", LOGGED, _HOLE, Gap("logged under fullgraph=True; use --eager"))
-        for watcher in self._watchers():
+        for watcher in self._watchers.values():
             watcher.end_step()
         with self._lock:
             if self._background is not None:
                 # Less and less often, since a program may build something new in every step.
-                if self._inventory.changed and self._step >= 2 * self._setup_step:
+                if self.setup.changed and self._step >= 2 * self._setup_step:
                     self._write_setup()
                 self._background.end_step(self._step, list(self._unobserved), finished=finished)
                 self._step += 1
@@ -151,9 +211,6 @@ class Collector:
         assert self._background is not None
         self._setup_step = self._step
         try:
-            self._background.write_setup(self._inventory.setup())
+            self._background.write_setup(self.setup.setup())
         except Exception as error:
             warn(f"the setup of {self.path} could not be described: {error!r}")
-
-    def _watchers(self) -> list[Watcher | KerasWatcher]:
-        return [watcher for watcher in (self._watcher, self._keras) if watcher is not None]

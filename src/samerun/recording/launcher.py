@@ -11,13 +11,17 @@ import runpy
 import sys
 import types
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from samerun.errors import MissingError
+from samerun.core.errors import MissingError
+from samerun.recording.imports import after_import
 from samerun.recording.recording import Recording, record
 from samerun.setup.secrets import mask_argv
-from samerun.store.capture import storable
+from samerun.storage.capture import storable
+from samerun.watchers.registry import frameworks
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -83,7 +87,7 @@ def launch(program: Program, recording: Recording) -> None:
     failure: list[BaseException | None] = [None]
     # Registered first, so it runs after the program's threads and exit handlers.
     atexit.register(lambda: recording.__exit__(None, failure[0], None))
-    after_import("torch", recording.watch_everything)
+    watch_on_import(recording)
     try:
         try:
             program.run()
@@ -102,7 +106,7 @@ def record_call(function: Callable[[], Any], path: str) -> Any:
     """Record a component's function as a script would be, with its result as `output`."""
     with record(path, per_rank=False) as recording:
         recording.leave_out_of_setup("git", "argv")
-        after_import("torch", recording.watch_everything)
+        watch_on_import(recording)
         result = function()
         if result is not None:
             recording.log("output", result)
@@ -128,35 +132,10 @@ def _without_own_frames(hook: Callable[..., Any]) -> Callable[..., Any]:
     return show
 
 
-def after_import(name: str, action: Callable[[], None]) -> Callable[[], None]:
-    """Call `action` once the program has imported `name`. Importing it first would take away the
-    program's chance to set environment variables. Returns a function that cancels this."""
-
-    class Finder(importlib.abc.MetaPathFinder):
-        def find_spec(self, fullname: str, path: Any, target: Any = None) -> Any:
-            if fullname != name:
-                return None
-            others = (other for other in sys.meta_path if other is not self)
-            spec = next(filter(None, (f.find_spec(fullname, path, target) for f in others)), None)
-            loader: Any = spec and spec.loader
-            if loader is not None:
-                execute = loader.exec_module
-
-                def exec_module(module: types.ModuleType) -> None:
-                    del loader.exec_module
-                    execute(module)
-                    cancel()
-                    action()
-
-                loader.exec_module = exec_module
-            return spec
-
-    def cancel() -> None:
-        sys.meta_path[:] = [other for other in sys.meta_path if other is not finder]
-
-    finder = Finder()
-    if name in sys.modules:
-        action()
-    else:
-        sys.meta_path.insert(0, finder)
-    return cancel
+def watch_on_import(recording: Recording) -> ExitStack:
+    """Watch the models of each framework that the program imports. Closing the result stops
+    waiting for the others."""
+    waiting = ExitStack()
+    for framework in frameworks():
+        waiting.callback(after_import(framework, partial(recording.watch_everything, framework)))
+    return waiting

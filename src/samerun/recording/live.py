@@ -5,23 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterable
 from pathlib import Path
 
-from msgspec import structs
-
-from samerun.comparison.compare import compare_lineup
-from samerun.comparison.judge import judge
-from samerun.comparison.lineup import Lineup
-from samerun.comparison.pairing import Blindness, identity
+from samerun.adapters.ranks import Job
+from samerun.comparison.align.entries import identity
+from samerun.comparison.align.steps import StepPairing
+from samerun.comparison.compare import compare_steps
+from samerun.comparison.measure.pair import measure
+from samerun.comparison.policy.decide import decide
+from samerun.comparison.policy.limits import Tolerance
+from samerun.comparison.policy.unobserved import BlindSpots
 from samerun.comparison.result import Comparison, Mismatch
-from samerun.comparison.tolerance import Rule
-from samerun.errors import UsageError, warn
-from samerun.frameworks.ranks import Job
+from samerun.core.dtypes import Array
+from samerun.core.entry import Entry
+from samerun.core.errors import UsageError, warn
+from samerun.core.globs import Globs
+from samerun.core.run import Step
 from samerun.recording.reference import Counterpart
-from samerun.store.dtypes import Array
-from samerun.store.entry import Entry
-from samerun.store.globs import Globs
-from samerun.store.loose import holding
-from samerun.store.run import Step
-from samerun.store.run_folder import RunFolder
+from samerun.storage.in_memory import with_array
+from samerun.storage.run_folder import RunFolder
 
 
 class LiveCheck:
@@ -41,7 +41,7 @@ class LiveCheck:
     ) -> None:
         if path.resolve() in (reference.resolve(), *reference.resolve().parents):
             raise UsageError(f"{path} cannot be both the reference and the new run")
-        self._rule, self._ignore = Rule(exact, rtol, atol), Globs(ignore)
+        self._rule, self._ignore = Tolerance(exact, rtol, atol), Globs(ignore)
         self._reference, self._path = Counterpart(reference, job), path.absolute()
         self._rank = job.rank
         self.mismatch: Mismatch | None = None
@@ -52,7 +52,7 @@ class LiveCheck:
     def _load(self, step: int) -> None:
         known = self._reference.has_step(self._rank, step)
         contents = self._reference.read_step(self._rank, step) if known else Step()
-        self._step, self._blindness = step, Blindness(contents)
+        self._step, self._blind_spots = step, BlindSpots(contents)
         self._waiting = {identity(entry): entry for entry in contents.entries}
         self._unexpected: set[object] = set()
 
@@ -65,10 +65,11 @@ class LiveCheck:
             self._unexpected.add(identity(entry))
             return False
         skip = entry.name in self._ignore or identity(entry)[:3] in self._excused
-        if skip or self.mismatch or self._blindness.reason(reference) == "not_called":
+        if skip or self.mismatch or self._blind_spots.reason(reference) == "not_called":
             return False
-        candidate = entry if array is None else holding(entry, array)
-        found = judge(structs.replace(reference), candidate, self._rule)
+        candidate = entry if array is None else with_array(entry, array)
+        measured = measure(reference, candidate, self._rule.bounds)
+        found = decide(reference, candidate, measured, self._rule)
         if found is None or found.status != "different":
             return False
         self._excused.add(identity(entry)[:3])  # unless `confirm` raises, it is noise
@@ -100,8 +101,8 @@ class LiveCheck:
         candidate = RunFolder(self._path, only=self._rank)
         if steps is not None:
             candidate.cut_short = {self._rank: "it was stopped at the first difference"}
-        return compare_lineup(
-            Lineup(self._reference, candidate), self._rule, self._ignore, steps=steps
+        return compare_steps(
+            StepPairing(self._reference, candidate), self._rule, self._ignore, steps=steps
         )
 
     def _raise_if_different(self, comparison: Comparison) -> None:

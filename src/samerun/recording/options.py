@@ -6,8 +6,8 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from samerun.errors import UsageError
-from samerun.store.globs import Globs
+from samerun.core.errors import UsageError
+from samerun.core.globs import Globs
 
 Level = Literal["auto", "full", "digest"]
 Keep = Literal["all", "budget", "nothing"]
@@ -23,6 +23,7 @@ class Options:
     steps: Container[int] | None
     include: Globs
     exclude: Globs
+    eager: bool = False
 
     def __post_init__(self) -> None:
         if self.level not in ("auto", "full", "digest"):
@@ -64,5 +65,7 @@ def parse_steps(steps: Iterable[int] | int | str | None) -> Container[int] | Non
         )
     try:
         return frozenset(map(operator.index, steps if isinstance(steps, Iterable) else [steps]))
-    except TypeError:
-        raise UsageError(f"steps must be whole numbers, as in range(3, 5), not {steps!r}") from None
+    except TypeError as error:
+        raise UsageError(
+            f"steps must be whole numbers, as in range(3, 5), not {steps!r}"
+        ) from error

@@ -1,12 +1,15 @@
 """The rank of an earlier run that a live check or a replay follows."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from samerun.errors import UsageError
-from samerun.frameworks.ranks import Job
-from samerun.store.description import Setup
-from samerun.store.opening import open_run
-from samerun.store.run import RunView, Step
+from msgspec import structs
+
+from samerun.adapters.ranks import Job
+from samerun.core.description import Setup
+from samerun.core.errors import UsageError
+from samerun.core.run import RunView, Step
+from samerun.storage.opening import open_run
 
 
 class Counterpart(RunView):
@@ -29,6 +32,4 @@ class Counterpart(RunView):
 
     def read_step(self, rank: int, step: int) -> Step:
         contents = self.run.read_step(self._own, step)
-        for entry in contents.entries:
-            entry.rank = rank
-        return contents
+        return replace(contents, entries=[structs.replace(e, rank=rank) for e in contents.entries])

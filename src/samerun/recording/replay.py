@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 from msgspec import structs
 
-from samerun.comparison.estimate import distance
-from samerun.comparison.pairing import identity
-from samerun.errors import UsageError
-from samerun.frameworks.ranks import Job
+from samerun.adapters.ranks import Job
+from samerun.comparison.align.entries import identity
+from samerun.comparison.measure.sketches import distance
+from samerun.core import dtypes
+from samerun.core.digest import summarise
+from samerun.core.dtypes import Array
+from samerun.core.entry import Entry
+from samerun.core.errors import UsageError
 from samerun.recording.reference import Counterpart
-from samerun.store import dtypes
-from samerun.store.digest import summarise
-from samerun.store.dtypes import Array
-from samerun.store.entry import Entry
-from samerun.store.loose import Held
+from samerun.storage.in_memory import ArraySource
 
 
 class Replay:
@@ -83,16 +83,16 @@ class Replay:
         if array is not None and entry.kind != "parameter" and self._current():
             self._trials[identity(entry)] = _sketched(entry, array)
 
-    def annotate(self, entry: Entry, array: Array | None) -> None:
-        """Note how far an entry moved from the trial, as a share of the reference's norm."""
+    def annotate(self, entry: Entry, array: Array | None) -> Entry:
+        """Add how far an entry moved from the trial, as a share of the reference's norm."""
         reference, trial = (
             self._current().get(identity(entry)),
             self._trials.pop(identity(entry), None),
         )
         if array is None or entry.model is None or entry.kind == "parameter":
-            return
+            return entry
         if reference is None or not reference.full or reference.shape != entry.shape:
-            return
+            return entry
         if (
             trial is not None
             and trial.shape == entry.shape
@@ -101,9 +101,10 @@ class Replay:
         ):
             with np.errstate(all="ignore"):
                 moved = distance(trial, _sketched(entry, array)) / reference.digest.norm
-            entry.rounding = moved if np.isfinite(moved) else None
+            return structs.replace(entry, rounding=moved if np.isfinite(moved) else None)
+        return entry
 
 
 def _sketched(entry: Entry, array: Array) -> Entry:
     digest, sketch = summarise(array if array.flags.c_contiguous else array.copy(), "")
-    return structs.replace(entry, digest=digest, source=Held(lambda: sketch, sketch))
+    return structs.replace(entry, digest=digest, source=ArraySource(lambda: sketch, sketch))

@@ -6,7 +6,7 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from samerun.store.dtypes import Array
+    from samerun.core.dtypes import Array
 
 
 class Ring:

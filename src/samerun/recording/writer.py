@@ -3,15 +3,17 @@
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
+from samerun.core.digest import Summary, summarise
+from samerun.core.dtypes import Array, as_bytes, name_of
+from samerun.core.entry import WEIGHT_KINDS, Entry, Unobserved
+from samerun.core.hashing import content_hash
 from samerun.recording.budget import Budget
 from samerun.recording.options import Keep
-from samerun.store import layout
-from samerun.store.digest import Summary, content_hash, summarise
-from samerun.store.documents import write_document
-from samerun.store.dtypes import Array, as_bytes, name_of
-from samerun.store.entry import WEIGHT_KINDS, Entry, Unobserved
-from samerun.store.tensor_files import write_tensors
+from samerun.storage import layout
+from samerun.storage.documents import write_document
+from samerun.storage.tensor_files import write_tensors
 
 _REMEMBERED_SUMMARIES = 8192
 _INLINE_BYTES = 32
@@ -27,7 +29,7 @@ class Writer:
         self._index, self._sharded = 0, False
         self._summaries: dict[tuple[str, str], Summary] = {}
         self._entries: list[Entry] = []
-        self._wanted: list[tuple[Entry, str]] = []
+        self._wanted: list[tuple[int, str]] = []
         self._sketches = bytearray()
         self._sketch_at: dict[tuple[str, str | None], tuple[int, int]] = {}
 
@@ -48,13 +50,14 @@ class Writer:
         if summary is None and array is not None:
             summary = self.summarise(array)
         if summary is not None:
-            entry.digest = digest = summary.digest
+            digest = summary.digest
             if array is not None and array.size <= 1 and array.nbytes <= _INLINE_BYTES:
-                entry.inline = array.tobytes()
+                entry = replace(entry, digest=digest, inline=array.tobytes())
             else:
-                entry.sketch = self._add_sketch((digest.hash, entry.dtype), summary.sketch)
+                sketch = self._add_sketch((digest.hash, entry.dtype), summary.sketch)
+                entry = replace(entry, digest=digest, sketch=sketch)
                 if keep != "nothing":
-                    self._wanted.append((entry, digest.hash))
+                    self._wanted.append((len(self._entries), digest.hash))
                 if keep != "nothing" and array is not None:
                     weight = entry.kind in WEIGHT_KINDS
                     self.budget.offer(digest.hash, array, weight=weight, limited=keep == "budget")
@@ -71,10 +74,10 @@ class Writer:
     def write_part(self, step: int, unobserved: list[Unobserved], *, ends_step: bool) -> None:
         """Write the entries so far. Their tensors go first, so a part never points at nothing."""
         tensors = self._home / "tensors"
-        for entry, hash in self._wanted:
-            entry.file = self.budget.locate(hash)
+        for at, hash in self._wanted:
+            self._entries[at] = replace(self._entries[at], file=self.budget.locate(hash))
         self.budget.flush()
-        names = {entry.file for entry, _ in self._wanted if entry.file}
+        names = {entry.file for entry in self._entries if entry.file}
         files = {name: (tensors / name).stat().st_size for name in sorted(names)}
         part = layout.Part(self._entries, files, None, unobserved, ends_step)
         if self._sketch_at:

@@ -13,9 +13,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from samerun.comparison import closeup
+from samerun.comparison.measure import detail
+from samerun.core.dtypes import Array
 from samerun.report.wording import short
-from samerun.store.dtypes import Array
 
 # Okabe and Ito's hues. A page swaps each for the CSS variable of its name, so dark mode reaches in.
 COLOURS = {
@@ -124,7 +124,7 @@ def histogram_frame(most: int) -> Chart:
         top = max(math.ceil(math.log10(most or 1)), 1)
         decades = range(0, top + 1, math.ceil(top / 5))
         _log_ticks(axes, {n: f"1e{n}" if n > 3 else f"{10**n:,}" for n in decades}, -0.4, top)
-        low, high = closeup.LOWEST_DECADE, closeup.HIGHEST_DECADE
+        low, high = detail.LOWEST_DECADE, detail.HIGHEST_DECADE
         axes.set_xticks(range(low, high + 1, 3), [short(10.0**n) for n in range(low, high + 1, 3)])
         axes.set(xlim=(low, high), xlabel="error over the largest magnitude", ylabel="elements")
         return _chart(axes)

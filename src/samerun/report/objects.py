@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from samerun.core.description import ENVIRONMENT, Setup, Table, link_target
 from samerun.report.setup_text import rows
 from samerun.report.wording import plain
-from samerun.store.description import ENVIRONMENT, Setup, Table, link_target
 
 _LINES = 300
 _WIDTH = 2000

@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 
 from samerun.comparison.result import Comparison
-from samerun.errors import OccupiedError, UsageError, require
-from samerun.store.description import Setup
-from samerun.store.documents import replacing
-from samerun.store.run import Run
+from samerun.core.description import Setup
+from samerun.core.errors import OccupiedError, UsageError, require
+from samerun.core.run import Run
+from samerun.storage.documents import replacing
 
 _FORMATS = {
     Comparison: (".html", ".md", ".json"),
@@ -48,7 +48,7 @@ def write_report(subject: Comparison | Setup | Run, path: Path, suffix: str) -> 
         with replacing(path.resolve()) as temporary:
             temporary.write_bytes(content if isinstance(content, bytes) else content.encode())
     except OSError as error:
-        raise type(error)(error.errno, error.strerror, str(path)) from None
+        raise type(error)(error.errno, error.strerror, str(path)) from error
 
 
 def _render(subject: Comparison | Setup | Run, suffix: str) -> str | bytes:
@@ -56,16 +56,16 @@ def _render(subject: Comparison | Setup | Run, suffix: str) -> str | bytes:
     if suffix == ".json" and not isinstance(subject, Run):
         return subject.to_json()
     if isinstance(subject, Comparison) and suffix == ".md":
-        from samerun.report.markdown import render_markdown
+        from samerun.report.diff.markdown import render_markdown
 
         return render_markdown(subject)
     if isinstance(subject, Comparison):
-        from samerun.report.diff_page import render_diff_page
+        from samerun.report.diff.page import render_diff_page
 
         return render_diff_page(subject)
     from samerun.report.charts import themed
-    from samerun.report.overview import overview
-    from samerun.report.pdf import render_pdf
+    from samerun.report.run.overview import overview
+    from samerun.report.run.pdf import render_pdf
     from samerun.report.templating import render
 
     if suffix == ".pdf":

@@ -5,9 +5,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from samerun.core.description import Setup, Table, link_target
 from samerun.report.wording import plain
 from samerun.setup.changes import Change
-from samerun.store.description import Setup, Table, link_target
 
 _CHANGES_SHOWN = 4
 _DIFF_LINES = 6

@@ -7,24 +7,21 @@ import functools
 import inspect
 import types
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import xxhash
 
 from samerun.setup import secrets
-from samerun.setup.graph import Node
+from samerun.setup.graph import Node, ValueReader
 from samerun.setup.introspection import instance_dict, qualified
 from samerun.source import functions
 from samerun.source.origin import is_users_file, is_users_module
-
-if TYPE_CHECKING:
-    from samerun.setup.reader import Reader
 
 _BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _BEHAVIOUR = ("__call__", "__getitem__", "__iter__", "__len__")
 
 
-def read_callable(reader: Reader, value: Any) -> Node | None:
+def read_callable(reader: ValueReader, value: Any) -> Node | None:
     """Return the node of a callable that is code, or None for any other value."""
     kind = type(value)
     if kind is types.FunctionType:
@@ -86,7 +83,7 @@ def methods(cls: Any, also: str = "") -> list[tuple[str, types.FunctionType]]:
     ]
 
 
-def _function(reader: Reader, function: types.FunctionType) -> Node:
+def _function(reader: ValueReader, function: types.FunctionType) -> Node:
     code = function.__code__
     is_lambda = code.co_name == "<lambda>"
     node = reader.node(

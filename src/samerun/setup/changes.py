@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from samerun.store.description import ENVIRONMENT, Setup, Table, link_target
+from samerun.core.description import ENVIRONMENT, Setup, Table, link_target
 
 ABSENT = "<absent>"
 NOT_RESTORED = "not restored by the checkpoint"

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from samerun.core.description import Setup, Table
 from samerun.setup.graph import Node, flatten
 from samerun.setup.introspection import qualified
 from samerun.setup.reader import Reader
-from samerun.store.description import Setup, Table
 
 
 def describe(obj: object) -> Setup:

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from samerun.frameworks.switches import switches
+from samerun.adapters.switches import switches
 from samerun.setup import secrets
 from samerun.source.origin import is_users_file
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, Protocol, get_args
 
-from samerun.store.description import LINK, Setup, Table, TableKind
+from samerun.core.description import LINK, Setup, Table, TableKind
 
 
 @dataclass(eq=False)
@@ -36,6 +36,16 @@ class Built(NamedTuple):
     init: Callable[..., None] | None
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+
+class ValueReader(Protocol):
+    """What the readers of tensors and callables need of `Reader`, which calls them."""
+
+    def read(self, value: Any, name: str = "") -> Any: ...
+
+    def read_all(self, items: Iterable[tuple[str, Any]]) -> dict[str, Any]: ...
+
+    def node(self, value: object, name: str, type: str, kind: TableKind) -> Node: ...
 
 
 def flatten(roots: Mapping[str, Any], resolve: Callable[[Built], Node]) -> Setup:

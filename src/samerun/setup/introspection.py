@@ -5,8 +5,8 @@ import types
 from functools import cached_property, lru_cache
 from typing import Any
 
+from samerun.core.description import TableKind
 from samerun.source.origin import is_users_module
-from samerun.store.description import TableKind
 
 _KINDS: list[tuple[str, TableKind]] = [
     ("Trainer|Estimator|Learner", "trainer"),

@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 
 import xxhash
 
-from samerun.errors import UsageError
-from samerun.frameworks import objects, values
+from samerun.adapters import nests, objects
+from samerun.adapters.registry import adapter_of
+from samerun.core.description import Table
+from samerun.core.errors import UsageError
 from samerun.setup.describe import describe
 from samerun.setup.reader import Reader
 from samerun.setup.traceable import detached
-from samerun.store.description import Table
 
 M = TypeVar("M")
 
@@ -111,9 +112,12 @@ class InputSpec:
             if not objects.is_tensor(type(leaf)):
                 return leaf
             shape = tuple(map(int, leaf.shape))
-            return TensorSpec(shape, objects.dtype_name(leaf), *objects.device_and_framework(leaf))
+            adapter = adapter_of(leaf)
+            return TensorSpec(
+                shape, objects.dtype_name(leaf), adapter.device(leaf), adapter.library
+            )
 
-        return cls(values.map_leaves(spec, value))
+        return cls(nests.map_leaves(spec, value))
 
     def dummy(self) -> Any:
         """Return tensors of ones, in the same containers."""
@@ -135,7 +139,7 @@ class InputSpec:
         return self._map(lambda tensor: tensor.device)
 
     def _map(self, function: Callable[[TensorSpec], Any]) -> Any:
-        return values.map_leaves(
+        return nests.map_leaves(
             lambda leaf: function(leaf) if isinstance(leaf, TensorSpec) else leaf,
             self.nest,
             TensorSpec,

@@ -18,7 +18,8 @@ from typing import Any
 
 import xxhash
 
-from samerun.frameworks import objects
+from samerun.adapters import objects
+from samerun.core.description import TableKind
 from samerun.setup import callables, registry, secrets
 from samerun.setup.graph import Built, Node, flatten
 from samerun.setup.introspection import (
@@ -30,7 +31,6 @@ from samerun.setup.introspection import (
 )
 from samerun.setup.tensors import read_frame, read_tensor
 from samerun.source.origin import is_users_module
-from samerun.store.description import TableKind
 
 SHOWN = 42
 MAX_DEPTH = 32
@@ -217,22 +217,24 @@ class Reader:
 
     def _module_tree(self, root: Any) -> Node:
         """Read a torch model. Its modules count against neither the depth nor the budget."""
-        fresh = [m for m in objects.module_tree(root) if id(m) not in self._nodes]
-        classes = zip(fresh, map(objects.module_class, fresh), strict=True)
+        from samerun.adapters.torch import modules
+
+        fresh = [m for m in modules.module_tree(root) if id(m) not in self._nodes]
+        classes = zip(fresh, map(modules.own_class, fresh), strict=True)
         nodes = [self.node(m, cls.__name__, qualified(cls), "model") for m, cls in classes]
         counted: set[int] = set()
         for module, node in zip(fresh, nodes, strict=True):
             node.parameters = objects.count_parameters(module, counted)
             self._reads += 100
-            children = objects.submodules(module)
+            children = modules.submodules(module)
             node.attributes = {name: self._nodes[id(child)][1] for name, child in children}
             node.children = tuple(node.attributes)
             settings = objects.settings(module) or public_attributes(module)
             self._fill(node, module, settings, registry.built(module))
             if "forward" not in settings:
                 node.attributes.update(self.read_all(callables.methods(type(module), "forward")))
-            node.attributes.update(self.read_all(objects.module_extras(module)))
-        return self._nodes[id(objects.module_tree(root)[0])][1]
+            node.attributes.update(self.read_all(modules.module_extras(module)))
+        return self._nodes[id(modules.module_tree(root)[0])][1]
 
     def _fill(
         self, node: Node, value: Any, settings: dict[str, Any] | None, built: Built | None

@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from samerun.errors import UsageError
-from samerun.frameworks import objects
+from samerun.adapters import objects
+from samerun.adapters.registry import ancestry
+from samerun.core.dtypes import Array
+from samerun.core.errors import UsageError
 from samerun.setup import registry
 from samerun.setup.describe import as_node
 from samerun.setup.graph import Node
 from samerun.setup.introspection import qualified
 from samerun.setup.reader import Reader
-from samerun.store.dtypes import Array
 
 
 class Part(list[Any]):
@@ -140,7 +141,7 @@ def _summary(indices: Array) -> dict[str, Any]:
 
 
 def _take(dataset: Any, indices: Array) -> Any:
-    names = objects.ancestry(type(dataset))
+    names = ancestry(type(dataset))
     if objects.is_frame(type(dataset)):
         return dataset.iloc[indices]
     if "torch.Dataset" in names:

@@ -4,30 +4,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import xxhash
 
-from samerun.frameworks import objects, values
-from samerun.setup.graph import Node
+from samerun.adapters import nests, objects
+from samerun.adapters.registry import adapter_of
+from samerun.setup.graph import Node, ValueReader
 from samerun.setup.introspection import qualified
-
-if TYPE_CHECKING:
-    from samerun.setup.reader import Reader
 
 SHOWN_ELEMENTS = 10
 MAX_HASHED_ELEMENTS = 2**30
 _PIECE = 2**20
 
 
-def read_tensor(reader: Reader, tensor: Any) -> Node:
+def read_tensor(reader: ValueReader, tensor: Any) -> Node:
     """Describe a tensor. It is hashed in pieces, so a large one is never copied."""
     node = reader.node(tensor, type(tensor).__name__, qualified(type(tensor)), "tensor")
     shape = [int(length) for length in tensor.shape]
     size = math.prod(shape)
     node.arguments = {"shape": shape, "dtype": objects.dtype_name(tensor)}
-    if values.is_distributed(tensor):  # indexing it would start a collective
-        tensor = tensor._local_tensor
+    if nests.is_distributed(tensor):  # indexing it would start a collective
+        tensor = adapter_of(tensor).local_part(tensor)[0]
         size = math.prod(shape := list(tensor.shape))
         node.arguments["local_shape"] = shape
     try:
@@ -36,7 +34,7 @@ def read_tensor(reader: Reader, tensor: Any) -> Node:
             return node
         digest, hashed = xxhash.xxh3_64(), 0
         for piece in _pieces(tensor, shape):
-            array = piece if getattr(piece.dtype, "names", None) else values.to_array(piece)
+            array = piece if getattr(piece.dtype, "names", None) else nests.to_array(piece)
             digest.update(array.tobytes())
             hashed += array.size
             if hashed >= MAX_HASHED_ELEMENTS and hashed < size:
@@ -44,7 +42,7 @@ def read_tensor(reader: Reader, tensor: Any) -> Node:
                 break
         node.arguments["hash"] = digest.hexdigest()
         if size <= SHOWN_ELEMENTS:
-            node.arguments["values"] = reader.read(values.to_array(tensor).tolist())
+            node.arguments["values"] = reader.read(nests.to_array(tensor).tolist())
     except Exception as error:
         node.arguments["hash"] = f"<unread: {type(error).__name__}>"
     return node
@@ -61,7 +59,7 @@ def _pieces(tensor: Any, shape: list[int]) -> Iterator[Any]:
             yield tensor[start : start + _PIECE // row]
 
 
-def read_frame(reader: Reader, frame: Any) -> Node:
+def read_frame(reader: ValueReader, frame: Any) -> Node:
     """Describe a pandas DataFrame or Series."""
     node = reader.node(frame, type(frame).__name__, qualified(type(frame)), "data")
     node.arguments = reader.read_all(objects.frame_settings(frame).items())

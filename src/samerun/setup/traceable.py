@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar, overload
 
-from samerun.errors import UsageError
+from samerun.core.errors import UsageError
 from samerun.setup import registry
 from samerun.setup.describe import fe_summary
 from samerun.setup.graph import Built, Node
@@ -46,8 +46,10 @@ def traceable(cls: Any = None, /, *, whitelist: Names = (), blacklist: Names = (
     inherited = is_traceable(cls)
     try:
         setattr(cls, _LISTS, lists)
-    except TypeError:
-        raise UsageError(f"{qualified(cls)} cannot be changed; make a subclass traceable") from None
+    except TypeError as error:
+        raise UsageError(
+            f"{qualified(cls)} cannot be changed; make a subclass traceable"
+        ) from error
     if not inherited:
         _equip(cls)
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):  # its fields are its arguments

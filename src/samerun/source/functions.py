@@ -123,8 +123,8 @@ def read_file(name: str, namespace: dict[str, object] | None = None) -> File:
         raise NoSourceError("its source is not available")
     try:
         return _parsed(name, text)
-    except (SyntaxError, ValueError, RecursionError):
-        raise NoSourceError("its file has been edited since it was imported") from None
+    except (SyntaxError, ValueError, RecursionError) as error:
+        raise NoSourceError("its file has been edited since it was imported") from error
 
 
 def find_source(function: FunctionType) -> Source:

@@ -12,12 +12,12 @@ from typing import Any
 import xxhash
 
 from samerun.comparison.compare import compare
-from samerun.errors import SamerunError
-from samerun.recording.launcher import after_import
+from samerun.core.errors import SamerunError
+from samerun.recording.launcher import watch_on_import
 from samerun.recording.recording import record
-from samerun.store.claiming import check_vacant
-from samerun.store.documents import swap_folder
-from samerun.store.opening import load
+from samerun.storage.documents import swap_folder
+from samerun.storage.new_run import check_vacant
+from samerun.storage.opening import load
 
 FOLDER = "__samerun__"
 _HINT = "run pytest with --samerun-update"
@@ -44,7 +44,7 @@ class ReferenceCheck(ExitStack):
         self.recording = self.enter_context(record(scratch, per_rank=False, **options))
         # References are committed, and these would change with every checkout.
         self.recording.leave_out_of_setup("git", "argv", "variables")
-        self.callback(after_import("torch", self.recording.watch_everything))
+        self.enter_context(watch_on_import(self.recording))
 
     def finish(self) -> str | None:
         """End the recording and compare or store it. Return what is wrong, if anything."""

@@ -1,0 +1,1 @@
+"""Stage 4 of a comparison: the module where the difference starts, and its cause."""

@@ -1,0 +1,47 @@
+"""Whether two tensors that differ would match after a permutation or a constant factor."""
+
+import itertools
+
+import numpy as np
+
+from samerun.comparison.measure import kernel
+from samerun.comparison.measure.errors import Bounds, exact_floats
+from samerun.comparison.policy.limits import default_limit, precision_of
+from samerun.comparison.policy.outcome import Outcome
+from samerun.comparison.result import Hint
+from samerun.core.dtypes import Array, family
+
+_MAX_ELEMENTS = 2**22
+_MAX_AXES = 5
+
+
+def find_hint(pair: Outcome) -> Hint | None:
+    """Return what would make the candidate's tensor match, if anything simple would."""
+    reference, candidate = pair.reference, pair.candidate
+    if not (
+        reference and candidate and reference.full and candidate.full and pair.status == "different"
+    ):
+        return None
+    if {family(reference.dtype or ""), family(candidate.dtype or "")} != {"float"}:
+        return None
+    if (
+        not 1 < reference.size == candidate.size <= _MAX_ELEMENTS
+        or len(candidate.shape) > _MAX_AXES
+    ):
+        return None
+    r, c = reference.source.view(reference), candidate.source.view(candidate)
+    limit = default_limit(precision_of(reference, candidate), reference.kind)
+
+    def matches(changed: Array) -> bool:
+        return kernel.measure(r, np.ascontiguousarray(changed), Bounds()).within(limit)
+
+    for axes in itertools.islice(itertools.permutations(range(c.ndim)), 1, None):
+        if tuple(c.shape[axis] for axis in axes) == r.shape and matches(c.transpose(axes)):
+            return Hint(axes=axes)
+    if r.shape == c.shape:
+        found = kernel.measure(r, c, Bounds())
+        if abs(found.cosine) > 0.99 and found.error < np.inf:
+            factor = found.candidate_norm / found.reference_norm / found.cosine
+            if matches(exact_floats(c) / factor):
+                return Hint(factor=factor)
+    return None

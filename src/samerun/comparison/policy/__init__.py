@@ -1,0 +1,1 @@
+"""Stage 3 of a comparison: whether a measured error is rounding or a difference."""

@@ -1,0 +1,1 @@
+"""Where the measuring is done: on this machine's threads, or on a Ray cluster."""

@@ -1,0 +1,135 @@
+"""A tensor's digest: its hash, a few statistics, and a sketch that estimates distances.
+
+The sketch is a fixed linear map, so the distance between two sketches estimates the distance
+between their tensors. The tensor is cut into rows of 61, and each row is added to four sums with
+the coordinates of a unit quaternion as weights. Weights of plain signs would let two opposite
+errors cancel exactly one time in sixteen; points on a sphere do not. The map is part of the format.
+"""
+
+import math
+import sys
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from samerun.core.dtypes import Array, family, name_of, real_parts, widen
+from samerun.core.entry import Digest
+
+COLUMNS = 61
+DIRECT = 2 * COLUMNS
+"""Tensors of up to this many numbers are their own sketch."""
+_ROWS = 256
+_BLOCKS = 32
+_CHUNK = COLUMNS * _ROWS * _BLOCKS
+
+
+class Summary(NamedTuple):
+    """A digest and its sketch, which is stored divided by the digest's `peak`."""
+
+    digest: Digest
+    sketch: Array
+
+
+def sketch_dtype(dtype: str) -> np.dtype[np.floating]:
+    """Sketches of double precision tensors need doubles, and keep two sums of the four."""
+    wide = dtype in ("float64", "float128", "complex128", "complex256")
+    return np.dtype(np.float64 if wide else np.float32)
+
+
+def summarise(array: Array, hash: str) -> Summary:
+    """Compute the digest and sketch of a contiguous array in one pass over memory."""
+    dtype = name_of(array.dtype)
+    if family(dtype) == "opaque" or not array.size:
+        return Summary(Digest(hash), np.empty(0, np.float32))
+    flat = array.reshape(-1)
+    if family(dtype) == "complex":
+        flat = real_parts(flat)
+    low, high, nonfinite = math.inf, -math.inf, 0
+    places = xxhash.xxh3_64()
+    # The running sums are held divided by `peak`, so no magnitude overflows or underflows them.
+    peak, squares, sketch = 0.0, 0.0, np.zeros(flat.size if flat.size <= DIRECT else (4, COLUMNS))
+    for number, start in enumerate(range(0, flat.size, _CHUNK)):
+        chunk = widen(flat[start : start + _CHUNK])
+        least, most = float(chunk.min()), float(chunk.max())
+        if not (math.isfinite(least) and math.isfinite(most)):
+            finite = np.isfinite(chunk)
+            nonfinite += chunk.size - int(np.count_nonzero(finite))
+            places.update(number.to_bytes(8, "little"))
+            for mask in (finite, chunk == np.inf, chunk == -np.inf):
+                places.update(np.packbits(mask).data)
+            least = float(chunk.min(where=finite, initial=np.inf))
+            most = float(chunk.max(where=finite, initial=-np.inf))
+            chunk = np.where(finite, chunk, chunk.dtype.type(0))
+        low, high = min(low, least), max(high, most)
+        magnitude = max(-least, most)
+        if magnitude <= 0:
+            continue
+        if magnitude > peak:
+            squares, sketch = squares * (peak / magnitude) ** 2, sketch * (peak / magnitude)
+            peak = magnitude
+        factor = 1 / peak
+        if not 1e-15 < magnitude < 1e15:
+            chunk, factor = chunk.astype(np.float64) / peak, 1.0
+        squares += _sum_of_squares(chunk) * factor**2
+        projected = chunk.astype(np.float64) if sketch.ndim == 1 else _project(chunk, number)
+        sketch += projected * factor
+    if low > high:
+        low = high = 0.0
+    norm = min(math.sqrt(squares) * peak, sys.float_info.max)
+    digest = Digest(hash, norm, low, high, nonfinite, places.hexdigest() if nonfinite else "")
+    stored = sketch_dtype(dtype)
+    return Summary(digest, sketch.reshape(-1)[: 4 * COLUMNS * 4 // stored.itemsize].astype(stored))
+
+
+def _sum_of_squares(chunk: Array) -> float:
+    # In short rows, since BLAS would start threads of its own for a long one.
+    whole = chunk.size - chunk.size % 4096
+    rows, rest = chunk[:whole].reshape(-1, 1, 4096), chunk[whole:]
+    total = float(rest @ rest)
+    return total + float((rows @ rows.transpose(0, 2, 1)).sum(dtype=np.float64)) if whole else total
+
+
+def _project(chunk: Array, number: int) -> Array:
+    """Sketch one chunk. Blocks share row weights, and each block's sums get a rotation and
+    a sign for each column."""
+    weights, (rotations, signs) = _row_weights(chunk.dtype), _mixing(number)
+    blocks, left = divmod(chunk.size, COLUMNS * _ROWS)
+    total = np.zeros((4, COLUMNS))
+    if blocks:
+        sums = weights @ chunk[: chunk.size - left].reshape(blocks, _ROWS, COLUMNS)
+        total += rotations[:, : 4 * blocks] @ (sums * signs[:blocks]).reshape(-1, COLUMNS)
+    if left:
+        rows = np.zeros((-(-left // COLUMNS), COLUMNS), chunk.dtype)
+        rows.reshape(-1)[:left] = chunk[-left:]
+        sums = weights[:, : len(rows)] @ rows
+        total += rotations[:, 4 * blocks : 4 * blocks + 4] @ (sums * signs[blocks])
+    return total
+
+
+@cache
+def _row_weights(dtype: np.dtype[np.floating]) -> Array:
+    # This stream's running sums grow as a square root should, so a constant offset reads true.
+    return _quaternions(2**31 + 15639, _ROWS).astype(np.float32).astype(dtype)
+
+
+@lru_cache(maxsize=1024)
+def _mixing(chunk: int) -> tuple[Array, Array]:
+    """Return each block's matrix that multiplies by a unit quaternion, side by side, and signs."""
+    a, b, c, d = _quaternions(chunk + 1, _BLOCKS)
+    matrices = np.array([[a, -b, -c, -d], [b, a, -d, c], [c, d, a, -b], [d, -c, b, a]])
+    signs = np.sign(_quaternions(2**30 + chunk, _BLOCKS * 16)).astype(np.int8)
+    rotations = matrices.transpose(0, 2, 1).reshape(4, 4 * _BLOCKS)
+    return rotations, signs.reshape(_BLOCKS, 1, 64)[..., :COLUMNS]
+
+
+def _quaternions(stream: int, count: int) -> Array:
+    """Return `count` fixed unit 4-vectors, from SplitMix64 so that no library can change them."""
+    state = np.arange(1, 4 * count + 1, dtype=np.uint64) + np.uint64(stream << 32)
+    state *= np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
+    points = (state >> np.uint64(48)).astype(np.float64).reshape(4, count) - 32767.5
+    unit: Array = points / np.sqrt((points * points).sum(axis=0))
+    return unit

@@ -1,0 +1,167 @@
+"""An entry: one value that a run computed, with its identity."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol
+
+from msgspec import Meta, Struct
+
+from samerun.core.errors import StateError
+
+if TYPE_CHECKING:
+    from samerun.core.dtypes import Array
+
+Kind = Literal[
+    "value", "input", "output", "parameter", "gradient", "input_gradient", "parameter_gradient"
+]
+GRADIENT_KINDS = frozenset({"gradient", "input_gradient", "parameter_gradient"})
+WEIGHT_KINDS = frozenset({"parameter", "parameter_gradient"})
+
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Shape = Annotated[tuple[Count, ...], Meta(max_length=64)]
+FileName = Annotated[str, Meta(pattern=r"^[\w-]{1,80}\.safetensors$")]
+
+
+class Digest(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A tensor's hash and statistics. `norm`, `low` and `high` cover its finite elements."""
+
+    hash: str
+    norm: float = 0.0
+    low: float = 0.0
+    high: float = 0.0
+    nonfinite: Count = 0
+    nonfinite_hash: str = ""
+
+    @property
+    def peak(self) -> float:
+        """The largest finite magnitude."""
+        return max(abs(self.low), abs(self.high))
+
+
+class Shard(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Where a rank's part of a DTensor lies in the whole, which has `shape`.
+
+    A partial placement makes the part one of `terms` that `reduction` combines.
+    """
+
+    shape: Shape
+    offset: Shape
+    placements: tuple[str, ...] = ()
+    term: Count = 0
+    terms: Count = 1
+    reduction: str = ""
+
+
+class Source(Protocol):
+    """Where an entry's data lies."""
+
+    def view(self, entry: Entry) -> Array:
+        """Return the tensor, contiguous and read-only, mapped where the file allows."""
+
+    def sketch(self, entry: Entry) -> Array:
+        """Return the tensor's sketch."""
+
+
+class Entry(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
+    """One recorded value, identified by `(rank, step, kind, model, name, call)`.
+
+    It is a tensor (`dtype` is set), a constant (`constant` is set), or a gap (`gap` says why
+    the value could not be captured).
+
+    Attributes:
+        kind: `value` for a logged one; otherwise `input`, `output`, `parameter`, `gradient`,
+            `input_gradient` or `parameter_gradient`.
+        name: Its path, as in `blocks.0.attn.output`.
+        call: How many entries of this name came before it in its step.
+
+    Example:
+        >>> with samerun.record("runs/a"):
+        ...     samerun.log("loss", 0.25)
+        >>> (entry,) = samerun.load("runs/a").entries
+        >>> entry.kind, entry.name, float(entry.array())
+        ('value', 'loss', 0.25)
+    """
+
+    kind: Kind
+    name: str
+    model: str | None = None
+    call: Count = 0
+    step: Count = 0
+    rank: Count = 0
+    position: Count = 0
+    module: str | None = None
+    module_type: str | None = None
+    caller: str | None = None
+    """The module whose `forward` made this call; None for an outermost call."""
+    buffer: bool = False
+    dtype: str | None = None
+    shape: Shape = ()
+    shard: Shard | None = None
+    """Set where the tensor is this rank's part of a larger one."""
+    precision: str | None = None
+    """The coarsest dtype that fed the value, where that is coarser than its own."""
+    rounding: float | None = None
+    """In a replay, the relative error that rounding alone gives this entry."""
+    untyped: bool = False
+    """The numbers come from JSON, so `dtype` is only what holds them."""
+    digest: Digest | None = None
+    constant: tuple[Literal["none", "str", "int", "empty"], str] | None = None
+    gap: str | None = None
+    inline: bytes | None = None
+    file: FileName | None = None
+    sketch: tuple[Count, Count] | None = None
+    source: Any = None
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def full(self) -> bool:
+        """Whether the value itself was kept, and not only its digest."""
+        if self.dtype is None:
+            return self.gap is None
+        return self.digest is None or self.file is not None or self.inline is not None
+
+    def array(self) -> Array:
+        """Return a copy of the value, checked against its hash. A constant gives a 0-d array."""
+        import numpy as np
+
+        from samerun.core.hashing import verified
+
+        if self.constant is not None:
+            kind, text = self.constant
+            value = int(text, 16) if kind == "int" else None if kind == "none" else text
+            return np.array(value)
+        if self.gap is not None:
+            raise StateError(f"{self.name} at step {self.step} was not captured: {self.gap}")
+        if not self.full:
+            raise StateError(
+                f"{self.name} at step {self.step} was kept as a digest only. "
+                f"Record again with --steps {self.step}:{self.step + 1}."
+            )
+        array: Array = self.source.view(self).copy()
+        if self.digest is None:
+            return array
+        return verified(array, self.digest.hash, f"{self.name} at step {self.step} in {self.file}")
+
+    def __repr__(self) -> str:
+        holds = f"{self.dtype}{list(self.shape)}" if self.dtype else self.constant or "gap"
+        return (
+            f"Entry(rank={self.rank}, step={self.step}, kind={self.kind!r}, "
+            f"model={self.model!r}, name={self.name!r}, call={self.call}, {holds})"
+        )
+
+
+class Unobserved(Struct, frozen=True, array_like=True, gc=False):
+    """A part of a model that left no entry in a step.
+
+    `name` is a module's path for `not_called` and `compiled`, a class for `outside` (a module
+    that the model calls but does not own), and an entry's name for the other reasons.
+    """
+
+    model: str
+    name: str
+    reason: Literal["not_called", "compiled", "outside", "not_data", "none", "inner_gradient"]

@@ -1,0 +1,142 @@
+"""A run: anything that can be read one step at a time."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from samerun.core.description import Setup
+from samerun.core.entry import Entry, Unobserved
+
+_FACTS = (
+    "path", "steps", "cut_short", "never_called", "replayed", "start", "command", "flat",
+    "nameless", "world_size", "sharded",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Step:
+    """One rank's entries in one step, in execution order."""
+
+    entries: list[Entry] = field(default_factory=list)
+    unobserved: list[Unobserved] = field(default_factory=list)
+    finished: bool = True
+    whole: bool = True
+    """False where these are only a stretch of the step's entries."""
+
+
+class Run(ABC):
+    """Something that can be listed and compared.
+
+    Attributes:
+        path: Its folder or file.
+        steps: Each rank's step numbers, in order.
+        entries: Every entry, by step, rank and position.
+        setup: What the run built, and its environment.
+
+    Example:
+        >>> with samerun.record("runs/a"):
+        ...     samerun.log("loss", 0.25)
+        >>> run = samerun.load("runs/a")
+        >>> run.steps, run.complete
+        ({0: [0]}, True)
+    """
+
+    path: Path
+    steps: dict[int, list[int]]
+    """Each rank's step numbers, in order."""
+    cut_short: dict[int, str]
+    """Why a rank did not finish, for each rank that did not."""
+    never_called: tuple[str, ...] = ()
+    """Watched models that no step saw."""
+    replayed = False
+    """Whether its module boundaries were overwritten with another run's."""
+    start = 0
+    """The step at which the run was resumed from a checkpoint."""
+    command: tuple[str, ...] = ()
+    """The script and arguments that `samerun record` ran."""
+    flat = False
+    """Whether it is only named values, as a file is, with no steps or kinds."""
+    nameless = False
+    world_size = 1
+    """How many ranks the job had, whether or not each left data."""
+    sharded = False
+    """Whether some of its entries are parts of DTensors."""
+    later_steps = 0
+    """Where this is the first step of a run that is compared with a file: how many follow."""
+
+    @abstractmethod
+    def read_step(self, rank: int, step: int) -> Step:
+        """Read one of the steps in `steps`."""
+
+    def read_stretches(self, rank: int, step: int) -> Iterator[Step]:
+        """Yield the step whole or, if that would take too much memory, a stretch at a time."""
+        yield self.read_step(rank, step)
+
+    def has_step(self, rank: int, step: int) -> bool:
+        """Whether `read_step` can read this step."""
+        steps = self.steps.get(rank, [])
+        at = bisect_left(steps, step)
+        return steps[at : at + 1] == [step]
+
+    @property
+    def setup(self) -> Setup:
+        """What the run built, and its environment. Of several ranks, the lowest one's."""
+        return self.setup_of(min(self.steps, default=0))
+
+    def setup_of(self, rank: int) -> Setup:
+        """Return what one rank built."""
+        return Setup()
+
+    @property
+    def complete(self) -> bool:
+        """False if the run was killed, failed, or is still being written."""
+        return not self.cut_short
+
+    @property
+    def why_cut_short(self) -> str | None:
+        """The first few reasons in `cut_short`: a rank that dies makes the others fail too."""
+        reasons = list(dict.fromkeys(self.cut_short.values()))
+        if not reasons or self.world_size == 1:
+            return next(iter(reasons), None)
+        return "; ".join(map(self._with_ranks, reasons[:3]))
+
+    def _with_ranks(self, reason: str) -> str:
+        ranks = [str(rank) for rank, own in self.cut_short.items() if own == reason]
+        listed = ", ".join(ranks[:5] + ["..."] * (len(ranks) > 5))
+        return f"{reason} (rank{'s' * (len(ranks) > 1)} {listed} of {self.world_size})"
+
+    def iter_steps(self) -> Iterator[tuple[int, int, Step]]:
+        """Yield `(step, rank, contents)` in order, holding one step in memory at a time."""
+        for step, rank in sorted((s, rank) for rank, steps in self.steps.items() for s in steps):
+            yield step, rank, self.read_step(rank, step)
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        """Every entry, by step, rank and position."""
+        return [entry for _, _, step in self.iter_steps() for entry in step.entries]
+
+    @cached_property
+    def unobserved(self) -> list[Unobserved]:
+        """The modules and arguments that some step did not see."""
+        found = (item for _, _, step in self.iter_steps() for item in step.unobserved)
+        return list(dict.fromkeys(i for i in found if i.reason not in ("none", "inner_gradient")))
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r}, complete={self.complete})"
+
+
+class RunView(Run):
+    """Another run, with its facts, for a subclass to show in another way."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        for name in _FACTS:
+            setattr(self, name, getattr(run, name))
+
+    def setup_of(self, rank: int) -> Setup:
+        return self.run.setup_of(rank)

@@ -1,1 +1,0 @@
-"""Adapters for frameworks. No other part of samerun imports one."""

@@ -1,1 +1,0 @@
-"""The PyTorch adapter. Import it only once the user has imported torch."""

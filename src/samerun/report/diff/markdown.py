@@ -1,0 +1,72 @@
+"""A comparison as a comment on a pull request.
+
+Users' text stands only in code spans and fences, where GitHub makes no link, mention or tag of it.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from samerun.comparison.result import Comparison
+from samerun.report.diff.summary import Summary, summarise
+
+MAX_CHARACTERS = 60_000
+"""GitHub refuses a comment of more than 65,536."""
+
+
+def render_markdown(comparison: Comparison) -> str:
+    """Return the verdict, the culprit, the setup changes and the first findings as Markdown."""
+    for rows in (20, 5, 0):
+        text = "\n\n".join(_blocks(summarise(comparison, rows, 4 * rows))) + "\n"
+        if len(text) <= MAX_CHARACTERS:
+            break
+    return text
+
+
+def _blocks(summary: Summary) -> Iterator[str]:
+    yield f"### samerun: {summary.verdict}"
+    counts = ", ".join(f"{number:,} {status}" for status, number in summary.counts.items())
+    runs = f"{_code(summary.candidate)} against {_code(summary.reference)}"
+    runs = f"The ranks of {_code(summary.reference)}" if summary.across_ranks else runs
+    yield f"{runs}: {counts or 'no entries'}."
+    yield _fence(
+        [summary.headline, *(f"  {line}" for line in summary.explanation), *summary.faults]
+    )
+    if summary.changes:
+        yield f"**{summary.why}**"
+    if values := [[*map(_code, change[:3])] for change in summary.changes if change.lines is None]:
+        yield _table(["Setting", "Reference", "Candidate"], values)
+    for change in summary.changes:
+        if change.lines is not None:
+            yield f"{_code(change.path)} changed:"
+            yield _fence(change.lines, "diff")
+    if summary.more_changes:
+        yield f"{summary.more_changes:,} more setup changes are left out."
+    if summary.findings:
+        total = len(summary.findings) + summary.more_findings
+        yield f"<details><summary>The first {len(summary.findings)} of {total:,}</summary>"
+        rows = [[f.where, _code(f.name), f.status, _code(f.difference)] for f in summary.findings]
+        yield _table(["Step", "Entry", "Status", "How"], rows)
+        yield "</details>"
+    if summary.notes:
+        yield _fence(summary.notes)
+
+
+def _ticks(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _code(text: str) -> str:
+    padded = f" {text} " if "`" in text or not text.strip() else text
+    return f"{_ticks(text, 1)}{padded}{_ticks(text, 1)}"
+
+
+def _fence(lines: Sequence[str], language: str = "text") -> str:
+    text = "\n".join(lines)
+    return f"{_ticks(text, 3)}{language}\n{text}\n{_ticks(text, 3)}"
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(
+        "| " + " | ".join(c.replace("|", "\\|") for c in line) + " |" for line in lines
+    )

@@ -1,0 +1,256 @@
+"""The terminal report: one screen, with the answer on its first line."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from samerun.comparison.result import DIFFERENCES, Comparison, Culprit, Finding, Region
+from samerun.core.description import Setup
+from samerun.report.diff.notes import notes
+from samerun.report.setup_text import render_changes, render_setup
+from samerun.report.wording import (
+    change,
+    count,
+    difference,
+    entry_name,
+    is_ranked,
+    lead_of,
+    plain,
+    short,
+)
+
+_SHOWN = 5
+_PHASES = {
+    "input": "input data",
+    "parameter": "initial weights",
+    "forward": "forward pass",
+    "backward": "backward pass",
+    "update": "weight update",
+    "structure": "model structure",
+}
+
+
+def render_text(result: Comparison | Setup) -> str:
+    """Return the report that `samerun diff` prints, or a setup's tables.
+
+    Args:
+        result: What `compare` or `describe` returned.
+
+    Example:
+        >>> print(samerun.render_text(samerun.assert_same([1, 2], [1, 2])))
+        IDENTICAL: 2 entries match bit for bit
+    """
+    if isinstance(result, Setup):
+        return "\n".join(render_setup(result))
+    sections = (_answer, _why, faults, _others, _totals, notes)
+    return "\n".join(line for section in sections for line in section(result))
+
+
+def _why(comparison: Comparison) -> Iterator[str]:
+    if comparison.setup:
+        yield "Why, probably" if comparison.first else "The setup differs"
+        yield from render_changes(comparison.setup)
+
+
+def headline(comparison: Comparison) -> str:
+    """Return the answer in one line, which starts with the verdict in capitals."""
+    counts, culprit, lead = comparison.counts, comparison.culprit, lead_of(comparison)
+    total = sum(counts.values())
+    if lead is not None:
+        rank = f", rank {lead.rank}" if is_ranked(comparison) else ""
+        start = f"DIFFERENT from step {lead.step}{rank}"
+        if culprit is None:
+            return f"{start}, in {entry_name(lead)}"
+        phase = _PHASES[culprit.cause]
+        phase = "weights" if culprit.cause == "parameter" and culprit.step else phase
+        return f"{start}, {phase}, in {_module(culprit)}"
+    if comparison.verdict == "identical":
+        return f"IDENTICAL: {count(total, 'entry matches', 'entries match')} bit for bit"
+    if comparison.verdict == "close":
+        return f"CLOSE: {count(total, 'entry is', 'entries are')} within tolerance"
+    if comparison.cut_short:
+        return (
+            "INCONCLUSIVE: no difference found, but the "
+            f"{next(iter(comparison.cut_short))} was cut short"
+        )
+    if len(set(comparison.world_sizes.values())) > 1 and not comparison.gathered:
+        return "INCONCLUSIVE: no difference found, but the runs have different numbers of ranks"
+    if not total:
+        return "INCONCLUSIVE: there was nothing to compare"
+    unchecked = count(counts["unchecked"], "entry", "entries")
+    return f"INCONCLUSIVE: no difference found, but {unchecked} could not be judged"
+
+
+def _module(culprit: Culprit) -> str:
+    name = culprit.module or culprit.model
+    if culprit.module and culprit.model != "model":
+        name = f"{culprit.model}: {name}"
+    kind = culprit.module_type
+    return plain(name, 90) + (f" ({plain(kind, 40)})" if kind and kind != name else "")
+
+
+def _answer(comparison: Comparison) -> Iterator[str]:
+    yield headline(comparison)
+    yield from (f"  {line}" for line in explanation(comparison))
+
+
+def explanation(comparison: Comparison) -> Iterator[str]:
+    """Yield the sentences that back up the headline."""
+    lead, culprit = lead_of(comparison), comparison.culprit
+    if lead is None:
+        yield from _without_difference(comparison)
+        return
+    how = difference(lead)
+    if comparison.across_ranks:
+        yield f"This replica's {entry_name(lead)} is not the others': {how}."
+    else:
+        yield f"{_story(culprit)}: {how}." if culprit else f"{how[0].upper()}{how[1:]}."
+    if lead.index is not None and lead.reference and lead.candidate:
+        values = change(lead.reference.value, lead.candidate.value)
+        yield f"Worst at {list(lead.index)}: {values}" if lead.index else f"Value: {values}"
+    if where := _where(lead, comparison.region):
+        yield where
+    if (hint := comparison.hint) and hint.axes:
+        yield f"It matches once its axes are permuted by {list(hint.axes)}, which --rename can do."
+    elif hint:
+        yield f"It is the reference times a constant factor, {hint.factor:.5g}."
+    if comparison.across_ranks and culprit and culprit.cause == "update":
+        yield (
+            "They agreed before. Look for a skipped gradient sync, or "
+            f"another update, in step {lead.step - 1}."
+        )
+    first = comparison.first
+    if culprit and first and lead.status == "close":
+        crossing = next(f for f in comparison.findings if f.status == "different")
+        yield (
+            "The error jumps here, and passes the limit at step "
+            f"{crossing.step} in {entry_name(crossing)}."
+        )
+    elif culprit and first and first != lead:
+        yield f"Earlier, at step {first.step}, {entry_name(first)}: {difference(first)}."
+
+
+def _story(culprit: Culprit) -> str:
+    found = culprit.finding
+    name = entry_name(found)
+    if found.reason == "padding":
+        return f"Only padded positions differ. {name}"
+    if culprit.cause == "structure":
+        return f"No number differs. {name}"
+    if culprit.cause == "input":
+        return f"It was given other data. {name}"
+    if culprit.cause == "parameter":
+        return f"It started with other weights. {name}"
+    if culprit.cause == "update":
+        return f"All agreed in step {culprit.step - 1}. After that step's update, {name} does not"
+    if found.kind == "input":
+        return f"Its own code passes something else on. {name}"
+    if found.kind == "gradient" and found.module == culprit.module:
+        return f"The forward pass agrees. What comes back from outside it, {name}, does not"
+    if culprit.cause == "backward":
+        return f"The gradient that reaches it agrees. The {name} does not"
+    output = "Its output" if found.name.endswith("output") and not found.call else name
+    parts = {"inputs": culprit.inputs, "weights": culprit.weights}
+    agreeing = {part: status for part, status in parts.items() if status in ("identical", "close")}
+    if not agreeing:
+        return f"{output} differs"
+    if set(agreeing.values()) == {"identical"}:
+        return f"Its {' and '.join(agreeing)} are identical. {output} is not"
+    return f"Its {' and '.join(agreeing)} agree. {output} does not"
+
+
+def _where(found: Finding, region: Region | None) -> str | None:
+    if region is None or found.reference is None or not found.mismatches:
+        return None
+    shape = found.reference.shape
+    elements = math.prod(shape)
+    if elements == 1:
+        return None
+    share = f"{found.mismatches:,} of {elements:,} elements"
+    fixed = [axis for axis, at in enumerate(region.index) if at is not None]
+    if not fixed:
+        return (
+            f"The error is {'everywhere' if found.mismatches > elements / 2 else 'scattered'}: "
+            f"{share}."
+        )
+    spot = ", ".join(":" if at is None else str(at) for at in region.index)
+    place = "slice"
+    if len(fixed) == sum(length > 1 for length in shape):
+        place = "element"
+    elif fixed == [len(shape) - 1]:
+        place = "column"
+    elif fixed == [0]:
+        place = "row" if found.kind.startswith("parameter") else "sample"
+    return f"The error sits in one {place}, [{spot}] of {list(shape)}; {share} differ."
+
+
+def _without_difference(comparison: Comparison) -> Iterator[str]:
+    close = [f for f in comparison.findings if f.status == "close" and f.reason != "noise"]
+    if close:
+        first, largest = close[0], max(close, key=lambda found: found.rel_l2 or 0)
+        yield f"First inexact: step {first.step}, {entry_name(first)}, {difference(first)}."
+        if largest is not first:
+            yield (
+                f"Largest error: step {largest.step}, {entry_name(largest)}, {difference(largest)}."
+            )
+        # A gradient that is zero in theory has a limit that says nothing about faults.
+        if limits := [found.limit for found in close if found.limit and found.limit < 1]:
+            yield (
+                f"A fault with a relative error under {short(max(limits))} "
+                "could have passed as rounding."
+            )
+    elif not any(comparison.counts.values()) and comparison.across_ranks:
+        yield "No two ranks hold the same weight of a watched model."
+    elif not any(comparison.counts.values()):
+        yield "Neither run has an entry. Call a torch module or samerun.log(), and check the globs."
+
+
+def faults(comparison: Comparison) -> Iterator[str]:
+    """Yield the modules of a replay that differ on their own, if there are several."""
+    if len(found := comparison.faults) > 1:
+        yield f"{len(found):,} modules differ on their own"
+        for fault in found[: 2 * _SHOWN]:
+            yield f"  {_module(fault)}, {_PHASES[fault.cause]}: {difference(fault.finding)}"
+        if len(found) > 2 * _SHOWN:
+            yield f"  and {len(found) - 2 * _SHOWN:,} more; --json lists them all"
+
+
+def _others(comparison: Comparison) -> Iterator[str]:
+    """Without a culprit each entry stands for itself, so the next few are worth a line."""
+    lead = lead_of(comparison)
+    if comparison.culprit is not None:
+        return
+    wanted = DIFFERENCES if lead else {"unchecked"}
+    rest = [f for f in comparison.findings if f.status in wanted and f is not lead]
+    rest = [found for found in rest if found.reason not in ("cut_short", "no_step")]
+    if rest:
+        yield "Also" if lead else "Unchecked"
+    for found in rest[:_SHOWN]:
+        yield (
+            f"  step {found.step}{f', rank {found.rank}' * is_ranked(comparison)}, "
+            f"{entry_name(found)}: {difference(found)}"
+        )
+    if len(rest) > _SHOWN:
+        yield f"  and {len(rest) - _SHOWN:,} more; --json lists them all"
+
+
+def _totals(comparison: Comparison) -> Iterator[str]:
+    counts, before = Counter(comparison.counts), Counter(comparison.before)
+    if lead := lead_of(comparison):
+        after = counts - before - Counter([lead.status])
+        close = f" and {before['close']:,} close" if before["close"] else ""
+        if comparison.stopped:
+            yield (
+                f"{before['identical']:,} identical{close} before it. The comparison stopped there."
+            )
+            return
+        parts = [
+            f"{before['identical']:,} identical{close} before it",
+            f"{after['different']:,} differ after it",
+            *(f"{counts[status]:,} {status}" for status in ("missing", "extra") if counts[status]),
+        ]
+    elif comparison.findings:
+        parts = [f"{counts['identical']:,} identical", f"{counts['close']:,} close"]
+    else:
+        return
+    yield f"{', '.join(parts)}, {counts['unchecked']:,} unchecked."

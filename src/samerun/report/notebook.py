@@ -1,0 +1,14 @@
+"""Results in a notebook: fragments with no script, and no style that could reach other cells."""
+
+from samerun.comparison.result import Comparison
+from samerun.core.description import Setup
+from samerun.report.diff.summary import summarise
+from samerun.report.objects import object_tables
+from samerun.report.templating import render
+
+
+def render_html(setup: Setup | Comparison) -> str:
+    """Return a fragment: a folding table for each object, or a comparison's summary."""
+    if isinstance(setup, Comparison):
+        return render("notebook_comparison.html", summary=summarise(setup, 20, 200))
+    return render("notebook_setup.html", tables=object_tables(setup), roots=setup.roots)

@@ -1,0 +1,184 @@
+"""One run, or one description, as the document that the page and the PDF both set."""
+
+from __future__ import annotations
+
+import math
+import shlex
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from samerun.core.description import ENVIRONMENT, Setup
+from samerun.core.dtypes import family
+from samerun.core.entry import Entry
+from samerun.core.run import Run
+from samerun.report import charts
+from samerun.report.objects import ShownTable, Split, lineages, object_tables
+from samerun.report.run.calls import call_tree
+from samerun.report.run.dataflow import LEGEND, MOST_DIAGRAMS, Diagram, diagrams
+from samerun.report.run.layers import Layer, described_layers, layer_table
+from samerun.report.wording import count, plain
+
+_MOST_CURVES = 24
+_MOST_NUMBERS = 500
+_MOST_MODELS = 20
+_KINDS = {
+    "trainer": "Trainers",
+    "model": "Modules",
+    "optimizer": "Optimizers",
+    "scheduler": "Schedulers",
+    "data": "Data",
+    "function": "Functions",
+    "tensor": "Tensors",
+    "other": "Other objects",
+}
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A logged number. One that was logged once, or comes past the limit, has no chart."""
+
+    name: str
+    caption: str
+    svg: str | None
+
+
+@dataclass(frozen=True)
+class ShownModel:
+    """A model's diagrams and layers."""
+
+    name: str
+    diagrams: list[Diagram]
+    layers: list[Layer]
+
+
+@dataclass
+class Overview:
+    """All of its text is printable, and of bounded length."""
+
+    title: str
+    facts: list[tuple[str, str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    curves: list[Curve] = field(default_factory=list)
+    models: list[ShownModel] = field(default_factory=list)
+    lineages: list[list[Split]] = field(default_factory=list)
+    groups: list[tuple[str, list[ShownTable]]] = field(default_factory=list)
+    environment: ShownTable | None = None
+    legend: str = LEGEND
+
+
+class _Contents:
+    """What one pass over a run's steps finds."""
+
+    def __init__(self, run: Run | None) -> None:
+        self.entries = 0
+        self.unlisted = False
+        self.numbers: dict[str, dict[int, list[tuple[int, float, float]]]] = {}
+        """For each name and rank: the step, the share of it that had passed, and the value."""
+        self.models: dict[str, list[Entry]] = {}
+        """Each model's entries in the first step that has any."""
+        for step, rank, contents in run.iter_steps() if run else ():
+            self.entries += len(contents.entries)
+            fresh = defaultdict(list)
+            numbers = [entry for entry in contents.entries if _is_number(entry)]
+            calls = Counter(entry.name for entry in numbers)
+            for entry in numbers:
+                if entry.name in self.numbers or len(self.numbers) < _MOST_NUMBERS:
+                    point = step, entry.call / calls[entry.name], float(entry.array().item())
+                    self.numbers.setdefault(entry.name, {}).setdefault(rank, []).append(point)
+                else:
+                    self.unlisted = True
+            for entry in contents.entries:
+                if entry.model is not None and entry.model not in self.models:
+                    fresh[entry.model].append(entry)
+            self.models |= fresh
+
+
+def overview(subject: Run | Setup) -> Overview:
+    """Read a run, a step at a time, or take a description as it is."""
+    run, setup = (None, subject) if isinstance(subject, Setup) else (subject, subject.setup)
+    contents = _Contents(run)
+    result = Overview(plain(str(run.path) if run else ", ".join(setup.roots), 120) or "Nothing")
+    if run is not None:
+        _add_run(result, run, contents)
+    _add_models(result, setup, contents)
+    result.lineages = lineages(setup)
+    groups = defaultdict(list)
+    for table in object_tables(setup):
+        if run is not None and table.id == ENVIRONMENT:
+            result.environment = table
+        else:
+            groups[table.kind].append(table)
+    result.groups = [(title, groups[kind]) for kind, title in _KINDS.items() if kind in groups]
+    result.facts.append(("Objects", f"{sum(map(len, groups.values())):,}"))
+    return result
+
+
+def _is_number(entry: Entry) -> bool:
+    single = entry.kind == "value" and entry.size == 1 and entry.full
+    return single and family(entry.dtype or "") in ("float", "integer")
+
+
+def _add_run(result: Overview, run: Run, contents: _Contents) -> None:
+    steps = sorted({step for steps in run.steps.values() for step in steps})
+    span = f", from {steps[0]:,} to {steps[-1]:,}" if steps and steps[0] else ""
+    reason = run.why_cut_short or ""
+    result.facts += [("Command", plain(shlex.join(run.command), 400))] if run.command else []
+    result.facts += [
+        ("State", "complete" if run.complete else f"cut short: {plain(reason)}"),
+        ("Steps", f"{len(steps):,}{span}"),
+        *[("Ranks", f"{len(run.steps):,}")] * (len(run.steps) > 1),
+        ("Entries", f"{contents.entries:,}"),
+    ]
+    room = _MOST_CURVES
+    for name, ranks in contents.numbers.items():
+        result.curves.append(_curve(name, ranks, drawn=room > 0))
+        room -= result.curves[-1].svg is not None
+    if not contents.entries:
+        result.notes.append("The run holds no entries.")
+    if not room:
+        result.notes.append(f"At most {_MOST_CURVES} logged numbers get a chart.")
+    if contents.unlisted:
+        result.notes.append(f"Only the first {_MOST_NUMBERS} logged numbers are listed.")
+    if len(run.steps) > charts.MOST_LINES and result.curves:
+        result.notes.append(f"Charts show the first {charts.MOST_LINES} ranks.")
+
+
+def _curve(name: str, ranks: dict[int, list[tuple[int, float, float]]], drawn: bool) -> Curve:
+    tables = {f"rank {rank}": np.array(ranks[rank]) for rank in sorted(ranks)[: charts.MOST_LINES]}
+    values = [point[2] for points in ranks.values() for point in points]
+    finite = [value for value in values if math.isfinite(value)]
+    if len(values) == 1:
+        return Curve(plain(name), f"{values[0]:.8g}", None)
+    parts = [f"last {ranks[min(ranks)][-1][2]:.5g}"]
+    parts += [f"lowest {min(finite):.5g}", f"highest {max(finite):.5g}"] if finite else []
+    parts += [f"{len(values) - len(finite):,} not finite (crosses)"] * (len(finite) < len(values))
+    by_step = len({point[0] for points in ranks.values() for point in points}) > 1
+    lines = {
+        label: (t[:, 0] + t[:, 1] if by_step else np.arange(len(t)), t[:, 2])
+        for label, t in tables.items()
+    }
+    svg = charts.curve(lines, "step" if by_step else "call") if drawn else None
+    return Curve(plain(name), ", ".join(parts), svg)
+
+
+def _add_models(result: Overview, setup: Setup, contents: _Contents) -> None:
+    described = described_layers(setup)
+    names = list(dict.fromkeys([*contents.models, *described]))
+    for name in names[:_MOST_MODELS]:
+        entries = contents.models.get(name, [])
+        roots = call_tree(entries)
+        weights = [entry for entry in entries if entry.kind == "parameter"]
+        layers, drawn = (
+            layer_table(name, described.get(name, {}), roots, weights),
+            diagrams(name, roots),
+        )
+        result.models.append(ShownModel(plain(name), drawn[:MOST_DIAGRAMS], layers))
+        if layers and layers[0].parameters:
+            result.facts.append((f"Parameters of {plain(name, 40)}", f"{layers[0].parameters:,}"))
+        if len(drawn) > MOST_DIAGRAMS:
+            left = count(len(drawn) - MOST_DIAGRAMS, "more kind", "more kinds")
+            result.notes.append(f"{plain(name)} has {left} of block than are drawn.")
+    if len(names) > _MOST_MODELS:
+        result.notes.append(f"Layers are listed for {_MOST_MODELS} of {len(names):,} models.")

@@ -1,0 +1,1 @@
+"""The run folder, checkpoint folders, and the files that other tools write."""

@@ -1,0 +1,1 @@
+"""The files of samerun's own checkpoints."""

@@ -1,0 +1,68 @@
+"""Opening whatever a path holds."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from samerun.core.dtypes import by_name
+from samerun.core.errors import FormatError, MissingError
+from samerun.core.run import Run
+from samerun.storage import layout
+from samerun.storage.checkpoints import folder as checkpoints
+from samerun.storage.checkpoints.as_run import CheckpointRun
+from samerun.storage.documents import read_json
+from samerun.storage.foreign import archives, dumps, weights
+from samerun.storage.run_folder import RunFolder
+
+RunLike = str | os.PathLike[str] | Run
+
+_BY_SUFFIX = {
+    ".safetensors": weights.read_safetensors,
+    ".json": weights.read_shard_index,
+    ".npy": archives.read_npy,
+    ".npz": archives.read_npz,
+    **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt"), archives.read_torch),
+}
+
+
+def open_run(path: RunLike) -> Run:
+    """Open a run, a checkpoint, a TensorDumper folder or a file of tensors, without reading its
+    data."""
+    if isinstance(path, Run):
+        return path
+    path = Path(path)
+    if not path.exists():
+        raise MissingError(f"{path} does not exist")
+    if path.is_dir():
+        if (path / layout.MANIFEST).exists():
+            kind = read_json(path / layout.MANIFEST, layout.Manifest).kind
+            return CheckpointRun(path) if kind == checkpoints.KIND else RunFolder(path)
+        if found := dumps.find_dumps(path):
+            return dumps.DumpFolder(path, found)
+        return weights.read_folder(path) or RunFolder(path)
+    if checkpoints.SAVE_FILE.fullmatch(path.name):
+        return CheckpointRun(path)
+    if path.is_file() and path.suffix.lower() in _BY_SUFFIX:
+        return _BY_SUFFIX[path.suffix.lower()](path)
+    kinds = ", ".join(suffix for suffix in _BY_SUFFIX if suffix != ".json")
+    raise FormatError(f"{path} is not a samerun run, a TensorDumper folder or one of {kinds}")
+
+
+def load(path: str | os.PathLike[str]) -> Run:
+    """Open a run, or a file of tensors, and list its entries. `Entry.array` reads a tensor.
+
+    Args:
+        path: A run, a checkpoint, a TensorDumper folder, or a safetensors, NumPy or torch file.
+
+    Example:
+        >>> import numpy as np
+        >>> np.savez("weights.npz", bias=np.zeros(3))
+        >>> [(entry.name, entry.shape) for entry in samerun.load("weights.npz").entries]
+        [('bias', (3,))]
+    """
+    run = open_run(path)
+    _ = run.entries, [run.setup_of(rank).roots for rank in run.steps]
+    for name in {entry.dtype for entry in run.entries if entry.dtype}:
+        with suppress(FormatError):
+            by_name(name)  # so that NumPy knows a name such as bfloat16
+    return run

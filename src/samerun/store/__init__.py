@@ -1,1 +1,0 @@
-"""Entries, digests and the files that hold them."""

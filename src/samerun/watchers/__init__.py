@@ -1,0 +1,1 @@
+"""One `Watcher` for each framework. It turns a model's calls into entries."""

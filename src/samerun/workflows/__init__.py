@@ -1,0 +1,1 @@
+"""Jobs that run a user's program and then compare the recordings."""
