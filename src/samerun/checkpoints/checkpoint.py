@@ -32,11 +32,31 @@ _RANKS_VERIFIED = 8
 
 
 class Checkpoint:
-    """Named objects that are saved together, and restored in place.
+    """Saves the objects of a training run together, and restores them in place.
 
-    The global random states of Python, NumPy and torch are always among them. The last `keep`
-    checkpoints stay in the folder `path`. Where `RANK` and `WORLD_SIZE` are set, each rank saves
-    its own members, and a step counts once all have; `per_rank=False` turns that off.
+    The global random states of Python, NumPy and torch are always saved too, so that a resumed run
+    can match an unbroken one bit for bit. Gradients are not, so save between optimizer steps.
+
+    Args:
+        path: The folder that holds the checkpoints.
+        keep: How many of the latest checkpoints stay in it.
+        background: Make `save` copy the state and return, while a thread writes it.
+        per_rank: Where `RANK` and `WORLD_SIZE` are set, each rank saves its own members, and a
+            step counts once all have. Pass False if one rank saves for all, or each has a folder
+            of its own.
+        **members: The objects to save, by name: anything with `state_dict` and `load_state_dict`,
+            Keras models, tensors, random generators, `traceable` objects, or containers of
+            these. Put a plain number or string in a dict, so that it can change in place.
+
+    Example:
+        >>> progress = {"best_loss": 0.25}
+        >>> checkpoint = samerun.Checkpoint("ckpt", progress=progress)
+        >>> checkpoint.save(100)
+        >>> progress["best_loss"] = 9.0
+        >>> checkpoint.restore()
+        100
+        >>> progress
+        {'best_loss': 0.25}
     """
 
     def __init__(
@@ -78,9 +98,12 @@ class Checkpoint:
         return list(dict.fromkeys(one.step for one in finished_sets(self.path)))[::-1]
 
     def save(self, step: int, *, background: bool | None = None) -> None:
-        """Save the members, with `step` as the next step to run.
+        """Save the members, then drop all but the last `keep` checkpoints.
 
-        With `background`, they are copied and this returns while they are written.
+        Args:
+            step: The next step to run, which `restore` will return.
+            background: Copy the members, and return while they are written. The default is the
+                constructor's.
         """
         if isinstance(step, bool) or not hasattr(step, "__index__") or operator.index(step) < 0:
             raise UsageError(f"step must be a whole number, zero or more, not {step!r}")
@@ -114,9 +137,12 @@ class Checkpoint:
             saving.result()
 
     def restore(self, step: int | None = None) -> int | None:
-        """Restore the latest checkpoint, or that of `step`. Return its step; None if there is none.
+        """Load a checkpoint into the members. Return its step, or None if nothing was ever saved.
 
-        A restore that cannot be whole raises and changes nothing.
+        If any member does not fit what was saved, this raises and changes nothing.
+
+        Args:
+            step: One of `steps`. The default is the latest saved that is not damaged.
         """
         self.wait()
         self._writer.await_others()

@@ -39,7 +39,21 @@ class NotRestorableError(UsageError):
 
 
 def is_restorable(value: object, memory_limit: int = 0) -> tuple[bool, int]:
-    """Return whether a checkpoint can keep `value`, and its bytes. A limit of 0 is no limit."""
+    """Return whether a `Checkpoint` can save `value`, and the size of its data in bytes.
+
+    Args:
+        value: Any object.
+        memory_limit: Answer False for a value of more bytes than this. 0 is no limit.
+
+    Example:
+        >>> import numpy as np
+        >>> samerun.is_restorable(np.zeros(100, "float32"))
+        (True, 400)
+        >>> samerun.is_restorable(np.zeros(100, "float32"), memory_limit=256)
+        (False, 400)
+        >>> samerun.is_restorable(lambda x: x)
+        (False, 0)
+    """
     encoder = Encoder()
     try:
         encoder.encode(value, "value")

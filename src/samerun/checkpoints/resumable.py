@@ -15,8 +15,24 @@ if TYPE_CHECKING:
 def resumable(loader: Any, seed: int = 0) -> ResumableLoader:
     """Wrap a torch DataLoader so that a `Checkpoint` can resume it in mid-epoch.
 
-    Its order follows from `seed` and the epoch, and each sample is loaded under a seed of its own,
-    so neither depends on the number of workers. Each pass goes on where the last one stopped.
+    Each `for` loop over it goes on where the last one stopped, or starts the next epoch. Neither
+    the order nor a random augmentation depends on the number of workers.
+
+    Args:
+        loader: The DataLoader. Its own sampler, batching and collation are used.
+        seed: With the epoch, it decides the order and the seed under which each sample is loaded.
+
+    Example:
+        >>> from torch.utils.data import DataLoader
+        >>> loader = samerun.resumable(DataLoader(range(6), batch_size=2))
+        >>> next(iter(loader))
+        tensor([0, 1])
+        >>> samerun.Checkpoint("ckpt", loader=loader).save(1)
+        >>> fresh = samerun.resumable(DataLoader(range(6), batch_size=2))  # as after a restart
+        >>> samerun.Checkpoint("ckpt", loader=fresh).restore()
+        1
+        >>> list(fresh)
+        [tensor([2, 3]), tensor([4, 5])]
     """
     if "torch.DataLoader" not in ancestry(type(loader)):
         raise UsageError(f"resumable takes a torch DataLoader, not a {type(loader).__name__}")

@@ -25,9 +25,23 @@ _RAY_TASKS_IN_FLIGHT = 256
 
 
 class Component:
-    """A function that can run elsewhere. Calling it is still a plain call.
+    """A function that can also run in a fresh process, on Ray, or as a Kubeflow step.
 
-    It is built anew at each use, so helpers may be defined after it, and constants may change.
+    Make one with `samerun.component` or `samerun.load_component`, not with this constructor.
+    Calling it calls the function here, as usual. The function's code is captured anew at each
+    `run`, `map` or `save`, so helpers may be defined after it, and constants may change.
+
+    Attributes:
+        plain_function: The function that it was made from. One loaded from YAML has none.
+
+    Example:
+        >>> @samerun.component
+        ... def double(x: int) -> int:
+        ...     return 2 * x
+        >>> double(1)  # in this process
+        2
+        >>> double.using(timeout=60).map(x=[2, 3])  # each in a fresh process
+        [4, 6]
     """
 
     def __init__(
@@ -57,8 +71,22 @@ class Component:
     def using(self, **settings: Any) -> Component:
         """Return the same component with other settings for `run` and `map`.
 
-        They are `runner`, `packages`, `record`, `cache`, `timeout`, `retries`, `address`, `cpus`,
-        `gpus`, `without_image` and `output_to_stderr`; docs/components.md describes them.
+        Args:
+            **settings: Any of those below. The rest keep their values.
+                runner: `"local"` for a subprocess, which is the default, or `"ray"`.
+                packages: pip requirements. Tasks run in a virtual environment that has them.
+                record: A folder to record the task into, as `samerun.record` would. `map`
+                    makes a numbered folder in it for each task.
+                cache: True or a folder. Reuse a result until the code, the package versions
+                    or the inputs change.
+                timeout: The seconds that each task may take.
+                retries: Further tries after a crash or a lost worker, not after an exception.
+                    The default is 0 locally, and 3 on Ray.
+                address: The Ray cluster. The default is `RAY_ADDRESS`, or else a local one.
+                cpus, gpus: What each task needs. Locally, `cpus` sets how many run at once.
+                without_image: Run the command of another tool's component on this machine,
+                    outside its container image.
+                output_to_stderr: Send the task's standard output to standard error.
         """
         if unknown := settings.keys() - {field.name for field in dataclasses.fields(Settings)}:
             raise UsageError(f"using() has no setting {min(unknown)}")
@@ -71,20 +99,33 @@ class Component:
         return spec.to_yaml(self.build())
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write component.yaml. A failure leaves an existing file as it was."""
+        """Write the component as Kubeflow YAML. A failure leaves an existing file as it was.
+
+        Args:
+            path: The file to write, such as `component.yaml`. Missing folders are made.
+        """
         text = self.to_yaml()
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         with replacing(Path(path)) as temporary:
             temporary.write_text(text, encoding="utf-8")
 
     def to_kfp(self, **options: Any) -> Any:
-        """Return a step for a kfp 2 pipeline. `options` go to `kfp.dsl.component`."""
+        """Return a step for a kfp 2 pipeline. Needs the `kfp` extra.
+
+        Args:
+            **options: Passed on to `kfp.dsl.component`.
+        """
         from samerun.components.kfp_step import to_kfp
 
         return to_kfp(self.build(), options)
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Run in a fresh process, and return the outputs. A failure raises `ComponentError`."""
+        """Run in a fresh process, and return the outputs. A failure raises `ComponentError`.
+
+        Args:
+            *args, **kwargs: The function's arguments. Give a path for each `InputFile` and
+                `OutputFile`.
+        """
         built, record = self._runnable(), self._settings.record
         task = Task(
             built,
@@ -100,8 +141,14 @@ class Component:
             raise
 
     def map(self, /, *args: Sequence[Any], **kwargs: Sequence[Any]) -> list[Any]:
-        """Run once for each position of equally long lists, in parallel; return results in
-        order."""
+        """Run many calls in parallel, and return their results in order.
+
+        If any fails, `ComponentError` is raised once all have ended. Its `results` has the rest.
+
+        Args:
+            *args, **kwargs: A list for each of the function's arguments, all of one length.
+                Call number `n` gets item `n` of each.
+        """
         built, record = self._runnable(), self._settings.record
         columns = built.interface.bind(args, kwargs)
         for name, column in columns.items():
@@ -189,7 +236,35 @@ def component(
     use_code_pickling: bool = False,
     modules_to_capture: Sequence[str] | None = None,
 ) -> Any:
-    """Make a function a `Component`. Use it bare, with options, or as a call."""
+    """Make a function a `Component`, which can run in a fresh process, on Ray or on Kubeflow.
+
+    Use it as `@component`, `@component(...)` or `component(func)`. The function takes along the
+    helpers, constants and imports that it uses. Its source must be readable, so define it in a file
+    or a notebook cell. Its annotations give the types of the inputs and outputs.
+
+    Args:
+        func: The function.
+        name: The component's name. By default `train_model` is named "Train model".
+        description: Its description. The default comes from the function's docstring.
+        base_image: The container image for Kubeflow. The default is `python:X.Y`, with the
+            version of this Python.
+        packages_to_install: pip requirements, beside the installed packages that the function
+            uses, which are pinned for you.
+        extra_code: Source that runs first. Names that it defines replace those of the function's
+            module.
+        use_code_pickling: Ship a cloudpickle in place of source. It needs the `pickle` extra,
+            and runs only on the same Python version.
+        modules_to_capture: With `use_code_pickling`, the names of the modules whose code is
+            pickled. The default is the function's own.
+
+    Example:
+        >>> FACTOR = 3
+        >>> @samerun.component(base_image="python:3.11")
+        ... def scale(x: int) -> int:
+        ...     return FACTOR * x
+        >>> scale.run(x=2)  # in a fresh process, which gets FACTOR too
+        6
+    """
 
     definition = _Definition(
         name,
@@ -250,6 +325,18 @@ def _one_image(first: str | None, second: str | None) -> str | None:
 
 
 def load_component(path: str | os.PathLike[str]) -> Component:
-    """Read a component.yaml, whichever tool wrote it. Reading runs nothing."""
+    """Read a Kubeflow component.yaml as a `Component`. Reading runs nothing.
+
+    Args:
+        path: The YAML file. It may be samerun's, or another tool's container component.
+
+    Example:
+        >>> @samerun.component
+        ... def double(x: int) -> int:
+        ...     return 2 * x
+        >>> double.save("component.yaml")
+        >>> samerun.load_component("component.yaml").run(x=4)
+        8
+    """
     loaded = spec.from_yaml(Path(path))
     return Component(lambda: loaded)

@@ -6,7 +6,21 @@ from samerun.core.errors import SamerunError, UsageError
 
 
 class BuildError(UsageError):
-    """A function cannot become a component. The message names the line."""
+    """A function cannot become a component. The message says why and, for code, on which line.
+
+    Typical causes are an undefined name, or a global that cannot go to another process, such as a
+    lock or an open file. Code is checked when it is captured: at `build`, `run`, `map` or `save`.
+
+    Example:
+        >>> @samerun.component
+        ... def scale(x: int) -> int:
+        ...     return FACTOR * x  # FACTOR is defined nowhere
+        >>> try:
+        ...     scale.build()
+        ... except samerun.BuildError as error:
+        ...     print(error)
+        <...>:3: FACTOR is not defined
+    """
 
 
 class ArgumentError(UsageError, TypeError):
@@ -14,9 +28,22 @@ class ArgumentError(UsageError, TypeError):
 
 
 class ComponentError(SamerunError, RuntimeError):
-    """A task failed. The message holds its traceback.
+    """A component's `run` or `map` raised, crashed or timed out. The message holds the traceback.
 
-    After a `map`, `results` has every task's outputs, with a `ComponentError` for each failure.
+    Attributes:
+        results: Only after a `map`: every task's outputs in order, with a `ComponentError` in
+            place of each that failed.
+
+    Example:
+        >>> @samerun.component
+        ... def invert(x: float) -> float:
+        ...     return 1 / x
+        >>> try:
+        ...     invert.map(x=[2.0, 0.0])
+        ... except samerun.ComponentError as error:
+        ...     result, failure = error.results
+        >>> result, "ZeroDivisionError" in str(failure)
+        (0.5, True)
     """
 
     results: list[Any]

@@ -36,11 +36,44 @@ class _File:
 
 
 class InputFile(_File):
-    """Annotates a parameter that gets the path of a file to read, as in `InputFile["CSV"]`."""
+    """Annotates a component's parameter that gets the path of a file or folder to read.
+
+    `InputPath` is the same class, under Kubeflow's name.
+
+    Args:
+        type: An optional Kubeflow type name, as in `InputFile["CSV"]` or `InputPath("CSV")`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from samerun import InputFile
+        >>> @samerun.component
+        ... def count_columns(table: InputFile["CSV"]) -> int:
+        ...     return len(Path(table).read_text().split(","))
+        >>> _ = Path("data.csv").write_text("1,2,3")
+        >>> count_columns.run(table="data.csv")
+        3
+    """
 
 
 class OutputFile(_File):
-    """Annotates a parameter that gets the path of a file or folder to write."""
+    """Annotates a component's parameter that gets the path of a file or folder to write.
+
+    Pass `run` the path where you want the output. It appears there only if the task succeeds.
+    `OutputPath` is the same class, under Kubeflow's name.
+
+    Args:
+        type: An optional Kubeflow type name, as in `OutputFile["CSV"]` or `OutputPath("CSV")`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from samerun import OutputFile
+        >>> @samerun.component
+        ... def greet(name: str, letter: OutputFile):
+        ...     Path(letter).write_text(f"Hello, {name}")
+        >>> greet.run(name="Ada", letter="letter.txt")
+        >>> Path("letter.txt").read_text()
+        'Hello, Ada'
+    """
 
 
 InputPath, OutputPath = InputFile, OutputFile

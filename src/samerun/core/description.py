@@ -20,7 +20,31 @@ ENVIRONMENT = "environment"
 
 
 class Table(msgspec.Struct, frozen=True):
-    """One object. Values are plain data, and `{"$ref": id}` stands for another table."""
+    """The description of one object in a `Setup`.
+
+    Its values are plain data, in which `{"$ref": id}` stands for the object of another table.
+
+    Attributes:
+        id: The path by which the object was first reached, such as `model.encoder.0`.
+        name: Its class or function name.
+        type: The import path of its class.
+        kind: `trainer`, `model`, `optimizer`, `scheduler`, `data`, `function`, `tensor` or
+            `other`.
+        arguments: Its constructor's arguments if its class is `traceable`, or else its public
+            attributes.
+        approximate: True where `arguments` are attributes, not what the constructor was given.
+        attributes: What else is known: a module's children, code and weights, or where a model
+            came from.
+        unread: The names of its properties, which are never run.
+        parameters: For a torch or Keras layer, the number of elements in its own parameters. A
+            tied one counts where it is first used. Otherwise None.
+
+    Example:
+        >>> import torch
+        >>> table = samerun.describe(torch.nn.Linear(4, 2))["Linear"]
+        >>> table.kind, table.arguments["in_features"], table.parameters
+        ('model', 4, 10)
+    """
 
     id: str
     name: str
@@ -28,17 +52,29 @@ class Table(msgspec.Struct, frozen=True):
     kind: TableKind
     arguments: dict[str, Any]
     approximate: bool
-    """True where `arguments` are the object's attributes, not what its constructor was given."""
     attributes: dict[str, Any] = {}
-    """What else is known: a module's children, code and weights, or where a model came from."""
     unread: tuple[str, ...] = ()
-    """Properties, which are never run."""
     parameters: int | None = None
-    """The elements of a layer's own parameters. A tied one counts where it is first used."""
 
 
 class Setup(msgspec.Struct, frozen=True):
-    """Tables grouped by kind. `roots` are the ids of the objects that were asked for."""
+    """How some objects were configured, as a `Table` for each.
+
+    `describe(obj)` returns one, and `load(path).setup` is that of a recorded run. `setup[id]` gives
+    one table, `print(setup)` shows all, and `setup.save(path)` writes HTML, PDF or JSON.
+
+    Attributes:
+        tables: The tables, grouped by kind.
+        roots: The ids of the objects that were asked for. The others were reached from these.
+
+    Example:
+        >>> import torch
+        >>> setup = samerun.describe(torch.nn.Sequential(torch.nn.Linear(4, 2)))
+        >>> setup.roots
+        ['Sequential']
+        >>> setup["Sequential.0"].name
+        'Linear'
+    """
 
     tables: list[Table] = []
     roots: list[str] = []

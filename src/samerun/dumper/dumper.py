@@ -35,7 +35,23 @@ class _State:
 class TensorDumper:
     """Collects tensors and gradients, and dumps them or compares them with an earlier dump.
 
-    There is one instance in a process. Until it is enabled, every method returns at once.
+    It stands in for the class of that name in NVIDIA's ACCV-Lab. Every `TensorDumper()` in a
+    process is the same object. Until it is enabled, every method returns at once.
+
+    Args:
+        dump_dir: The folder for the numbered dumps. Giving it enables the dumper, which is an
+            error if it is enabled already.
+
+    Example:
+        >>> import numpy as np
+        >>> dumper = samerun.TensorDumper("dumps")
+        >>> dumper.add_tensor_data("batch.x", np.arange(3.0), dumper.Type.JSON)
+        >>> dumper.dump()
+        >>> dumper.reset_dump_count()  # back to dump 0, where a second run would start
+        >>> dumper.add_tensor_data("batch.x", np.arange(3.0), dumper.Type.JSON)
+        >>> dumper.compare_to_dumped_data()
+        TensorDumper: no differences from dump 0
+        >>> dumper.disable()
     """
 
     Type = DumpType

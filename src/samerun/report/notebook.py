@@ -8,7 +8,17 @@ from samerun.report.templating import render
 
 
 def render_html(setup: Setup | Comparison) -> str:
-    """Return a fragment: a folding table for each object, or a comparison's summary."""
+    """Return the HTML that a notebook shows for a result. For a whole page, use `save_report`.
+
+    Args:
+        setup: A `Setup`, shown as a folding table for each object, or a `Comparison`, shown as
+            its summary.
+
+    Example:
+        >>> html = samerun.render_html(samerun.describe({"learning_rate": 0.125}))
+        >>> "<details" in html, "learning_rate" in html, "0.125" in html
+        (True, True, True)
+    """
     if isinstance(setup, Comparison):
         return render("notebook_comparison.html", summary=summarise(setup, 20, 200))
     return render("notebook_setup.html", tables=object_tables(setup), roots=setup.roots)

@@ -17,8 +17,23 @@ _FORMATS = {
 
 
 def save_report(subject: Comparison | Setup | Run, path: str | os.PathLike[str]) -> None:
-    """Write a report of a comparison, a description or a run. If that fails, a file that is
-    already at `path` stays as it was."""
+    """Write a report to a file. If that fails, a file that is already there stays as it was.
+
+    Args:
+        subject: What `compare`, `describe` or `load` returned.
+        path: The file, whose suffix picks the format. A `Comparison` takes `.html`, `.md` or
+            `.json`, a `Setup` takes `.html`, `.pdf` or `.json`, and a `Run` takes `.html` or
+            `.pdf`. PDF needs the `pdf` extra.
+
+    Example:
+        >>> from pathlib import Path
+        >>> for path, loss in [("runs/a", 0.25), ("runs/b", 0.5)]:
+        ...     with samerun.record(path):
+        ...         samerun.log("loss", loss)
+        >>> samerun.save_report(samerun.compare("runs/a", "runs/b"), "diff.md")
+        >>> Path("diff.md").read_text().splitlines()[0]
+        '### samerun: different'
+    """
     formats = next((known for kind, known in _FORMATS.items() if isinstance(subject, kind)), None)
     if formats is None:
         raise UsageError(

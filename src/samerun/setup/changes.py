@@ -41,7 +41,21 @@ _BACKGROUND = ("variables", "argv", "git", "os", "cpu_count")
 
 
 class Change(msgspec.Struct, frozen=True):
-    """One difference in how two runs were built. For changed code, the values are its source."""
+    """One setting that differs between two runs. `Comparison.setup` lists them.
+
+    Attributes:
+        path: The object and its setting, joined by dots, such as `model.drop.p`.
+        reference: The value in the reference run, or `"<absent>"`. For code, it is the source.
+        candidate: The same for the candidate run.
+
+    Example:
+        >>> for path, rate in [("runs/a", 0.1), ("runs/b", 0.2)]:
+        ...     with samerun.record(path) as run:
+        ...         run.describe(config={"lr": rate})
+        ...         samerun.log("loss", 1 - rate)
+        >>> samerun.compare("runs/a", "runs/b").setup
+        (Change(path='config.lr', reference=0.1, candidate=0.2),)
+    """
 
     path: str
     reference: Any

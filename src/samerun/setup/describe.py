@@ -10,7 +10,22 @@ from samerun.setup.reader import Reader
 
 
 def describe(obj: object) -> Setup:
-    """Describe an object and what it refers to, as a graph of tables."""
+    """Return a `Setup`: the settings of an object and of all it refers to, in a table for each.
+
+    An object of a `traceable` class shows its constructor's arguments, and any other its public
+    attributes. Properties are not run, datasets are not iterated, and secrets are masked.
+
+    Args:
+        obj: Any object, such as a model, an optimizer, a data loader or a function.
+
+    Example:
+        >>> import torch
+        >>> setup = samerun.describe(torch.nn.Sequential(torch.nn.Dropout(0.1)))
+        >>> [table.id for table in setup.tables if table.kind == "model"]
+        ['Sequential', 'Sequential.0']
+        >>> setup["Sequential.0"].arguments["p"]
+        0.1
+    """
     reader = Reader()
     node = as_node(reader, obj)
     return flatten({node.name: node}, reader.resolve)

@@ -28,10 +28,27 @@ def trace_model(
     weights_path: str | os.PathLike[str] | None = None,
     index: int | None = None,
 ) -> M:
-    """Note the function that built a torch or Keras model, its optimizer and its weights file.
+    """Note on a model how it was made, so that `describe` and recordings show it.
 
-    Where `model_fn` returns several models, `index` says which this is, and picks from a list of
-    optimizers. Returns the model, which gains `fe_summary()`.
+    Nothing is called or loaded. Returns the model, which gains the method `fe_summary()`, short for
+    `describe(model).tables`.
+
+    Args:
+        model: A torch or Keras model.
+        model_fn: The function that built it.
+        optimizer_fn: Its optimizer, the function that makes it, or a list with one for each
+            model that `model_fn` returns.
+        weights_path: The file or folder that its weights came from. Its contents are hashed.
+        index: Which model this is, where `model_fn` returns several. It also picks from a list
+            of optimizers.
+
+    Example:
+        >>> import torch
+        >>> def build():
+        ...     return torch.nn.Linear(4, 2)
+        >>> model = samerun.trace_model(build(), build)
+        >>> samerun.describe(model)["Linear.model_fn"].name
+        'build'
     """
     if isinstance(optimizer_fn, list | tuple):
         if index is None and len(optimizer_fn) > 1:
@@ -100,13 +117,34 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class InputSpec:
-    """The shapes, dtypes and devices of a nested input. `shape`, `dtype` and `device` are nests."""
+    """The shapes, dtypes and devices of a model's input, without its values.
+
+    Make one with `InputSpec.of(batch)`. `dummy()` then builds a stand-in for that batch.
+
+    Attributes:
+        shape, dtype, device: The input's dicts, lists and tuples, with each tensor replaced by
+            its shape, its dtype's name or its device's name.
+        nest: The same containers, with all three and the framework in place of each tensor.
+
+    Example:
+        >>> import numpy as np
+        >>> spec = samerun.InputSpec.of({"image": np.zeros((1, 3), "float32")})
+        >>> spec.shape, spec.dtype
+        ({'image': (1, 3)}, {'image': 'float32'})
+        >>> spec.dummy()
+        {'image': array([[1., 1., 1.]], dtype=float32)}
+    """
 
     nest: Any
 
     @classmethod
     def of(cls, value: object) -> InputSpec:
-        """Return the spec of a tensor or a nest of them. Other leaves are kept as they are."""
+        """Return the spec of an input.
+
+        Args:
+            value: A tensor, or nested dicts, lists and tuples of them. Whatever is not a tensor
+                is kept as it is.
+        """
 
         def spec(leaf: Any) -> Any:
             if not objects.is_tensor(type(leaf)):

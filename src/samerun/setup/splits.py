@@ -32,11 +32,25 @@ def split(
     seed: int | None = None,
     stratify: str | int | Callable[[Any], Any] | None = None,
 ) -> tuple[Any, ...]:
-    """Return the remainder of `dataset`, then one part for each fraction, count or index list.
+    """Split a dataset repeatably. Return what is left over, then each part that was asked for.
 
-    Parts keep the dataset's order, or an index list's. No global random state is used, and without
-    a `seed` the split is that of seed 0. `stratify` is a key or index into a sample, or a function
-    of it, whose values each part gets in proportion.
+    `describe` and recordings show each part's parent, fraction and seed. Parts keep the dataset's
+    order, or an index list's. No global random state is used.
+
+    Args:
+        dataset: A torch dataset, a sequence, an array or a DataFrame.
+        *fractions: One for each part: a float from 0 to 1 for a share of the dataset, an int for
+            a number of samples, or a list of indices.
+        seed: Decides which samples go where. None means 0.
+        stratify: A key or index into a sample, or a function of it, that gives its label. Each
+            part then gets the labels in proportion.
+
+    Example:
+        >>> train, test = samerun.split(list(range(100)), 0.2, seed=1)
+        >>> len(train), len(test)
+        (80, 20)
+        >>> samerun.describe(test).tables[0].arguments["seed"]
+        1
     """
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or isinstance(
         dataset, dict

@@ -30,9 +30,23 @@ def traceable(cls: C, /, *, whitelist: Names = (), blacklist: Names = ()) -> C: 
 @overload
 def traceable(*, whitelist: Names = (), blacklist: Names = ()) -> Callable[[C], C]: ...
 def traceable(cls: Any = None, /, *, whitelist: Names = (), blacklist: Names = ()) -> Any:
-    """Make a class, and its subclasses, remember the arguments of the outermost constructor call.
+    """Make a class and its subclasses remember the arguments that each object was built with.
 
-    `whitelist` or `blacklist` names the attributes that checkpoints keep, or leave out.
+    `describe` and recordings then show those arguments, and a `Checkpoint` can save the object's
+    attributes. Use it as `@traceable`, `@traceable(...)` or `traceable(TheirClass)`.
+
+    Args:
+        cls: The class. It is changed in place, and returned.
+        whitelist: The names of the only attributes that a checkpoint keeps.
+        blacklist: The names of attributes that a checkpoint leaves out. Give at most one list.
+
+    Example:
+        >>> @samerun.traceable
+        ... class Augment:
+        ...     def __init__(self, strength, flip=True):
+        ...         self.scale = 2 * strength
+        >>> samerun.describe(Augment(0.5))["Augment"].arguments
+        {'strength': 0.5, 'flip': True}
     """
     lists = tuple(
         (names,) if isinstance(names, str) else tuple(names) for names in (whitelist, blacklist)

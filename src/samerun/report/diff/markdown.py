@@ -14,7 +14,24 @@ MAX_CHARACTERS = 60_000
 
 
 def render_markdown(comparison: Comparison) -> str:
-    """Return the verdict, the culprit, the setup changes and the first findings as Markdown."""
+    """Return a comparison as Markdown that is short enough for a comment on a pull request.
+
+    It gives the verdict, where the runs first differ, the settings that changed, and the first
+    values that differ.
+
+    Args:
+        comparison: What `compare` or `compare_ranks` returned.
+
+    Example:
+        >>> for path, loss in [("runs/a", 0.25), ("runs/b", 0.5)]:
+        ...     with samerun.record(path):
+        ...         samerun.log("loss", loss)
+        >>> print(samerun.render_markdown(samerun.compare("runs/a", "runs/b")))
+        ### samerun: different
+        <BLANKLINE>
+        `runs/b` against `runs/a`: 1 different.
+        ...
+    """
     for rows in (20, 5, 0):
         text = "\n\n".join(_blocks(summarise(comparison, rows, 4 * rows))) + "\n"
         if len(text) <= MAX_CHARACTERS:
