@@ -31,7 +31,7 @@ lint: .venv/dev-installed
 	$(BIN)/lint-imports --no-logo
 
 benchmarks: .venv/benchmarks-installed
-	for script in $(filter-out %/harness.py,$(wildcard benchmarks/*.py)); do \
+	for script in $(filter-out %/harness.py %/fault_cases.py,$(wildcard benchmarks/*.py)); do \
 		$(BIN)/python $$script || exit; done
 
 # The report tests drive Chromium. Where apt cannot install it they skip, except in CI.
@@ -42,6 +42,6 @@ browser:
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/%-installed: requirements/%.txt requirements/demo.txt pyproject.toml | $(BIN)/pip
+.venv/%-installed: requirements/%.txt requirements/demo.txt pyproject.toml src/samerun/core/native.c | $(BIN)/pip
 	$(BIN)/pip install --quiet -r $<
 	@touch $@

@@ -1,6 +1,6 @@
 """How fast `compare` is, against `torch.testing.assert_close` and against one read of the data.
 
-`--numpy` measures without numba.
+`--numpy` measures without the compiled kernel.
 """
 
 import math
@@ -12,7 +12,7 @@ from harness import best, heap, recorded, report, scratch
 import samerun
 
 if "--numpy" in sys.argv:
-    sys.modules["numba"] = None
+    sys.modules["samerun.core._native"] = None
 torch.manual_seed(0)
 
 

@@ -19,7 +19,11 @@ def run(*words, **options):
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_a_bare_environment_records_and_diffs(tmp_path, script, origin):
     source, tools = tmp_path / "source", tmp_path / "env" / "bin"
-    shutil.copytree(ROOT / "src", source / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(
+        ROOT / "src",
+        source / "src",
+        ignore=shutil.ignore_patterns("__pycache__", "*.so", "*.egg-info"),
+    )
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     if origin == "wheel":

@@ -38,7 +38,8 @@ CASES = [
     ("a", "a", "identical"),
     (None, "", "different"),
     (1.0, 1 + 1e-9, "different"),
-    (float(np.float32(0.1)), float(np.nextafter(np.float32(0.1), np.float32(1))), "close"),
+    (np.float32(0.1), np.nextafter(np.float32(0.1), np.float32(1)), "close"),
+    (float(np.float32(0.1)), float(np.nextafter(np.float32(0.1), np.float32(1))), "different"),
 ]
 
 

@@ -7,7 +7,7 @@ from samerun.core.digest import summarise
 
 
 def sketch(array):
-    digest, values = summarise(array, "")
+    digest, values, _ = summarise(array, "")
     return values.astype(np.float64) * digest.peak
 
 

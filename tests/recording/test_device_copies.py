@@ -1,5 +1,5 @@
 """The path of accelerator tensors, driven with torch's CPU streams and events that finish late.
-`tests/frameworks/test_cuda.py` drives it with a real device."""
+`tests/adapters/torch/test_cuda.py` drives it with a real device."""
 
 import itertools
 import threading
@@ -42,7 +42,7 @@ def test_a_step_waits_once_and_records_the_same(watched, request):
     waits = request.getfixturevalue("waits")
 
     assert samerun.compare(direct, watched(Net(), train)).verdict == "identical"
-    assert len(waits) == 3
+    assert len(waits) == 3 + 1  # and once for the weights that the run ends with
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool, torch.complex64])

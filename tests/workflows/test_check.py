@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 SCRIPT = """
@@ -21,7 +23,7 @@ SCRIPT = """
 )
 @pytest.mark.framework
 def test_check(cli, script, case, status, words):
-    done = cli("check", script(SCRIPT), case)
+    done = cli("check", "--twice", script(SCRIPT), case)
 
     assert (done.returncode, done.stdout.startswith("NOT ")) == (status, bool(status))
     assert words in done.stdout
@@ -35,3 +37,36 @@ def test_a_script_that_shows_nothing_does_not_pass(cli, script, source, words):
 
     assert done.returncode == 2
     assert words in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (
+            "list({'red', 'green', 'blue', 'cyan', 'pink', 'grey', 'teal', 'gold'})",
+            "PYTHONHASHSEED",
+        ),
+        ("random.random()", "Call random.seed"),
+        ("numpy.random.rand()", "numpy.random.seed"),
+        ("numpy.random.default_rng().random()", "default_rng"),
+        ("0 if os.environ.get('MKL_NUM_THREADS') else time.time_ns()", "OMP_NUM_THREADS=1"),
+        ("time.time_ns()", None),
+    ],
+)
+def test_the_cause_is_confirmed_by_experiment(cli, script, value, cause):
+    path = script(f"import numpy, os, random, samerun, time\nsamerun.log('x', {value})")
+
+    done = cli("check", path, env={"PYTHONHASHSEED": "random"})
+
+    confirmed = [line for line in done.stdout.splitlines() if line.startswith("Confirmed")]
+    assert (done.returncode, len(confirmed)) == (1, bool(cause))
+    assert cause in confirmed[0] if cause else "it still differs" in done.stdout
+
+
+@pytest.mark.framework
+def test_an_unseeded_torch_is_confirmed(cli, script):
+    path = script("import torch\ntorch.nn.Linear(2, 2)(torch.ones(2))")
+
+    done = cli("check", "--json", path, env={"PYTHONHASHSEED": "0"})
+
+    assert [cause[:17] for cause in json.loads(done.stdout)["causes"]] == ["torch's generator"]

@@ -7,8 +7,10 @@ import dataclasses
 import enum
 import os
 import sys
-from collections import deque
+from collections import ChainMap, OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import suppress
+from types import MappingProxyType, MemberDescriptorType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from samerun.adapters.registry import (
@@ -89,13 +91,14 @@ def _leaves(name: str, value: object, above: tuple[int, ...]) -> Iterator[tuple[
             yield from _leaves(f"{name}.{key}" if name else str(key), item, (*above, id(value)))
 
 
-def children(value: Any) -> list[tuple[Any, Any]] | None:
-    """Return a container's keys and items, or None for a leaf."""
+def children(value: Any, read_lazy: bool = False) -> list[tuple[Any, Any]] | None:
+    """Return a container's keys and items, or None for a leaf. A Mapping that may compute its
+    items is asked for them only with `read_lazy`."""
     cls: Any = type(value)
     if (adapter := adapter_for(cls)) is not None and adapter is not GENERIC:
         return adapter.parts(value)
     if isinstance(value, Mapping):
-        return list(value.items())
+        return list(value.items()) if read_lazy else _stored_items(value)
     if isinstance(value, Gap):
         return None
     if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -107,6 +110,32 @@ def children(value: Any) -> list[tuple[Any, Any]] | None:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
     return None
+
+
+def _stored_items(mapping: Mapping[Any, Any]) -> list[tuple[Any, Any]] | None:
+    """Return what a Mapping holds without running its code, which may load or draw numbers."""
+    if isinstance(mapping, OrderedDict):
+        return list(OrderedDict.items(mapping))
+    if isinstance(mapping, dict):
+        return list(dict.items(mapping))
+    if type(mapping) in (MappingProxyType, ChainMap):
+        return list(mapping.items())
+    stores = [item for _, item in attributes(mapping) if isinstance(item, dict)]
+    stores = [store for store in stores if len(store) == len(mapping)]
+    return _stored_items(stores[0]) if stores else None
+
+
+def attributes(value: object) -> list[tuple[str, Any]]:
+    """Return an object's stored attributes. No property or `__getattr__` runs."""
+    found = {}
+    for cls in reversed(type(value).__mro__):
+        for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
+            if isinstance(slot, MemberDescriptorType):
+                with suppress(AttributeError):
+                    found[name] = slot.__get__(value)
+    with suppress(AttributeError):
+        found.update(object.__getattribute__(value, "__dict__"))
+    return list(found.items())
 
 
 def to_array(leaf: Any) -> NDArray[Any]:

@@ -91,5 +91,11 @@ class PandasTables(ArrayAdapter):
     def parts(self, value: Any) -> list[tuple[Any, Any]] | None:
         return list(value.items()) if value.ndim == 2 else children(value.to_numpy())
 
+    def labels(self, value: Any) -> list[tuple[str, Any]]:
+        index = value.index.to_numpy()
+        return [
+            ("__index__", np.array([*map(repr, index)], str) if index.dtype.hasobject else index)
+        ]
+
 
 ADAPTERS = [PandasTables()]

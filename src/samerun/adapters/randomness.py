@@ -1,10 +1,13 @@
 """The states of random generators, the global ones included."""
 
+import ctypes
 import random
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from samerun.adapters.registry import ancestry
 
@@ -63,3 +66,26 @@ class GlobalRandomness:
             if "cuda" in states and torch.cuda.is_available():
                 torch.cuda.init()  # or an earlier manual_seed, still queued, would come after this
                 torch.cuda.set_rng_state_all(states["cuda"][: torch.cuda.device_count()])
+
+
+def fingerprints(generators: Sequence[Any] = ()) -> list[Any]:
+    """Return the state of each global generator, and of `generators`, in a form that is quick to
+    get and to compare. It draws nothing, and waits for no device."""
+    torch = sys.modules["torch"]
+    numpy = sys.modules.get("numpy.random")
+    devices = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    found: list[Any] = [random.getstate(), numpy and _numpy_fingerprint(numpy.get_bit_generator())]
+    found += [(g.initial_seed(), g.get_offset()) for g in devices]
+    for generator in (torch.default_generator, *generators):
+        if hasattr(generator, "manual_seed"):
+            found.append(xxhash.xxh3_64_intdigest(generator.get_state().numpy()))
+        else:
+            found.append(repr(get_state(generator)))
+    return found
+
+
+def _numpy_fingerprint(generator: Any) -> Any:
+    if type(generator).__name__ != "MT19937":
+        return repr(generator.state)
+    # Its `state` copies 624 words one by one. These bytes are those words, and the position.
+    return xxhash.xxh3_64_intdigest(ctypes.string_at(generator.ctypes.state_address, 625 * 4))

@@ -41,3 +41,11 @@ def in_process_group() -> bool:
     """Whether torch.distributed is running, whose collectives keep the ranks in step."""
     distributed = sys.modules.get("torch.distributed")
     return bool(distributed and distributed.is_available() and distributed.is_initialized())
+
+
+def job_of_process_group() -> Job:
+    """Return the place that torch.distributed was given, as by `multiprocessing.spawn`."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not in_process_group():
+        return Job()
+    return Job(distributed.get_rank(), distributed.get_world_size())

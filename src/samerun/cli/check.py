@@ -2,6 +2,8 @@
 
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,10 +17,19 @@ if TYPE_CHECKING:
     from samerun.comparison.result import Comparison
 
 
+_NO_CAUSE = {
+    True: "With fixed seeds, hash order and one thread it still differs. Look for the clock, the "
+    "order of files, a generator that seeds itself, or a kernel that is not deterministic.",
+    False: "With fixed seeds, hash order and one thread the runs agree, but no single one of those "
+    "brought the difference back. It may show only now and then.",
+}
+
+
 @click.command(cls=ProgramCommand)
 @click.option("-o", "--output", metavar="DIR", help="Keep the runs, as DIR/first and DIR/second.")
 @click.option("--ignore", multiple=True, metavar="GLOB", help="Leave out these entries.")
 @click.option("--eager", is_flag=True, help="Run compiled code eagerly, to see inside it.")
+@click.option("--twice", is_flag=True, help="Run only twice: do not test the usual causes.")
 @click.option("--json", "as_json", is_flag=True, help="Print every finding, as JSON.")
 @click.option("-m", "module", metavar="MODULE", help="Run a module, as python -m does.")
 @click.argument("words", nargs=-1, metavar="SCRIPT [ARGS]...")
@@ -26,24 +37,34 @@ def check(
     output: str | None,
     ignore: tuple[str, ...],
     eager: bool,
+    twice: bool,
     as_json: bool,
     module: str | None,
     words: tuple[str, ...],
 ) -> int:
     """Run a script twice, and say whether it is deterministic or where it stops being so."""
     from samerun.comparison.compare import compare
-    from samerun.workflows.check import record_twice
+    from samerun.workflows.check import CAUSES, confirmed_causes, record_twice, script_recorder
 
     program_of(module, words)
     program = ["-m", module, *words] if module is not None else ["--", *words]
     with tempfile.TemporaryDirectory(prefix="samerun-") as scratch:
-        runs = record_twice([*["--eager"] * eager, *program], Path(output or scratch))
+        recorder = script_recorder([*["--eager"] * eager, *program])
+        runs = record_twice(recorder, Path(output or scratch))
         with progress_bar("Comparing") as progress:
             comparison = compare(*runs, exact=True, ignore=ignore, progress=progress)
+        if not as_json:
+            echo(_report(comparison, runs[0]))
+        if comparison.verdict == "different" and not twice:
+            causes = confirmed_causes(recorder, ignore, partial(click.echo, err=True))
+            comparison = replace(comparison, causes=tuple(CAUSES[name] for name in causes or ()))
+            if not as_json:
+                echo(
+                    [f"Confirmed: {cause}." for cause in comparison.causes]
+                    or [_NO_CAUSE[causes is None]]
+                )
         if as_json:
             click.echo(comparison.to_json().encode())
-        else:
-            echo(_report(comparison, runs[0]))
     return comparison.exit_status
 
 

@@ -29,6 +29,9 @@ def tolerance_options(command: F) -> F:
             click.option(
                 "--ignore", multiple=True, metavar="GLOB", help="Leave out these entries."
             ),
+            click.option(
+                "--noise", multiple=True, metavar="RUN", help="A dithered rerun of the reference."
+            ),
         ]
     ):
         command = option(command)
@@ -40,6 +43,7 @@ def tolerance_options(command: F) -> F:
 @click.argument("candidate", required=False)
 @tolerance_options
 @click.option("--rename", metavar="FILE", help="Map the candidate's names to the reference's.")
+@click.option("--verify", is_flag=True, help="Check every stored tensor against its hash first.")
 @click.option("--first", is_flag=True, help="Stop at the first difference.")
 @click.option("--across-ranks", is_flag=True, help="Compare the weights of one run's replicas.")
 @click.option("--gather", is_flag=True, help="Compare each run's ranks as one process.")
@@ -63,13 +67,17 @@ def diff(
     from samerun.comparison.compare import compare, compare_ranks
     from samerun.comparison.policy.limits import Tolerance
     from samerun.report.saving import check_target, write_report
+    from samerun.storage.opening import open_run
+    from samerun.storage.verifying import verify_run
 
     if as_json and markdown:
         raise click.UsageError("--json and --markdown both print the result; give one of them")
     if across_ranks == (candidate is not None):
         raise click.UsageError("name two runs to compare, or one with --across-ranks")
-    if across_ranks and (options["rename"] or options["gather"]):
-        raise click.UsageError("--rename and --gather are for two runs, not for --across-ranks")
+    if across_ranks and (options["rename"] or options["gather"] or options["noise"]):
+        raise click.UsageError(
+            "--rename, --gather and --noise are for two runs, not for --across-ranks"
+        )
     Tolerance(options["exact"], options["rtol"], options["atol"])
     if page is not None:
         check_target(Path(page))
@@ -77,16 +85,18 @@ def diff(
         if candidate is not None:
             comparison = compare(reference, candidate, progress=progress, **options)
         else:
-            del options["exact"], options["rename"], options["gather"]
+            del options["exact"], options["rename"], options["gather"], options["noise"]
+            if options.pop("verify"):
+                verify_run(open_run(reference))
             comparison = compare_ranks(reference, progress=progress, **options)
+    if page is not None:  # first, since the reader of a pipe may stop early
+        write_report(comparison, Path(page), ".html")
     if markdown:
         from samerun.report.diff.markdown import render_markdown
 
         click.echo(render_markdown(comparison).encode(), nl=False)
     else:
         print_comparison(comparison, as_json)
-    if page is not None:
-        write_report(comparison, Path(page), ".html")
     return comparison.exit_status
 
 

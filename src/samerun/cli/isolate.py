@@ -14,8 +14,9 @@ def isolate(run: str, module: str, output: str, step: int | None, call: int, mod
     """Write a module's inputs, weights and expected output, with a script that runs it."""
     from pathlib import Path
 
+    from samerun.core.text import plain
     from samerun.report.run.isolate import write_case
-    from samerun.report.wording import plain, size
+    from samerun.report.wording import size
     from samerun.storage.opening import open_run
 
     write_case(open_run(run), model, module, step, call, Path(output))

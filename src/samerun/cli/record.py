@@ -57,11 +57,17 @@ def program_of(module: str | None, words: tuple[str, ...]) -> "Program":
 @click.option("--include", multiple=True, metavar="GLOB", help="Record only these entries.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Do not record these entries.")
 @click.option("--eager", is_flag=True, help="Run compiled code eagerly, to see inside it.")
+@click.option(
+    "--dither", is_flag=True, help="Add one rounding of noise at each module, for --noise."
+)
+@click.option(
+    "--dither-seed", type=click.IntRange(1), metavar="N", help="--dither with another seed."
+)
 @click.option("--replay", metavar="DIR", help="Judge each module on this run's inputs.")
 @click.option(
     "--against",
     metavar="DIR",
-    help="Stop at the first difference from this run, as the next four options define it.",
+    help="Stop at the first difference from this run, as the tolerance options define it.",
 )
 @click.option(
     "--alone", is_flag=True, help="Record as one process, whatever RANK and WORLD_SIZE say."
@@ -77,6 +83,7 @@ def record(
     from samerun.recording.launcher import launch
 
     program = program_of(module, words)
+    options["dither"] = options.pop("dither_seed") or options["dither"]
     # By identity, since a tolerance of 0 is one that was given.
     given = {k: v for k, v in options.items() if v is not None and v is not False and v != ()}
     started = recording.record(output, per_rank=not alone, **given).__enter__()

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Generator, Iterable
+import os
+from collections.abc import Container, Generator, Iterable, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Literal
 
 from samerun.comparison.align.alignment import Alignment
-from samerun.comparison.align.entries import align_by_name
 from samerun.comparison.align.rename import Renames
 from samerun.comparison.align.steps import Replicas, StepPairing
+from samerun.comparison.noise_check import noise_flaw
 from samerun.comparison.pipeline import Pipeline, Progress, advance_within
 from samerun.comparison.policy.limits import Tolerance
 from samerun.comparison.result import Comparison
 from samerun.comparison.runners.local import Measured
 from samerun.core.errors import UsageError
 from samerun.core.globs import Globs
-from samerun.storage.opening import RunLike
+from samerun.core.run import Run
+from samerun.storage.opening import RunLike, open_run
+from samerun.storage.verifying import verify_run
 
 Runner = Literal["local", "ray"]
 
@@ -36,6 +39,8 @@ def compare(
     gather: bool = False,
     runner: Runner = "local",
     address: str | None = None,
+    noise: RunLike | Iterable[RunLike] = (),
+    verify: bool = False,
 ) -> Comparison:
     """Say whether two runs are the same and, if not, where they first differ.
 
@@ -57,6 +62,9 @@ def compare(
         runner: With `ray`, a cluster reads the tensors: the one at `address` or `RAY_ADDRESS`,
             or else a local one.
         address: The Ray cluster's address.
+        noise: One or more reruns of the reference, recorded with `dither`. An error within a few
+            times their distance from the reference counts as rounding.
+        verify: First check every stored tensor against its hash.
 
     Example:
         >>> for path, loss in [("runs/a", 0.25), ("runs/b", 0.5)]:
@@ -69,7 +77,44 @@ def compare(
     """
     rule, ignored = Tolerance(exact, rtol, atol), Globs(ignore)
     pairing = StepPairing(reference, candidate, rename, gather)
-    return compare_steps(pairing, rule, ignored, progress, None, first, runner, address)
+    for run in pairing.runs if verify else ():
+        verify_run(run)
+    refuse_dithered(pairing.runs)
+    reruns = open_noise_runs(pairing.runs[0], noise, rule, ignored)
+    return compare_steps(pairing, rule, ignored, progress, None, first, runner, address, reruns)
+
+
+def refuse_dithered(runs: Iterable[Run]) -> None:
+    """Raise if a run that is to be compared has had noise added."""
+    for run in runs:
+        if run.coverage and run.coverage.dither is not None:
+            raise UsageError(
+                f"{run.path} is dithered, so it only measures noise. Give it as --noise."
+            )
+
+
+def open_noise_runs(
+    reference: Run, noise: RunLike | Iterable[RunLike], rule: Tolerance, ignored: Globs
+) -> list[Run]:
+    """Open noise runs, and raise unless each is the reference's own program on its own data."""
+    given = [noise] if isinstance(noise, str | os.PathLike | Run) else list(noise or ())
+    if given and not rule.default:
+        raise UsageError(
+            "noise widens the default tolerance; it does not go with exact, rtol or atol"
+        )
+    runs = [open_run(run) for run in given]
+    for run in runs:
+        if flaw := noise_flaw(reference, run, partial(_against, reference, run, rule, ignored)):
+            raise UsageError(
+                f"{run.path} is no noise run of {reference.path}: {flaw}. "
+                "Record the reference's own command again, with --dither."
+            )
+    return runs
+
+
+def _against(reference: Run, run: Run, rule: Tolerance, ignored: Globs) -> Comparison:
+    steps = {step for steps in reference.steps.values() for step in steps}
+    return compare_steps(StepPairing(reference, run), rule, ignored, steps=steps)
 
 
 def compare_ranks(
@@ -110,14 +155,15 @@ def compare_steps(
     first: bool = False,
     runner: Runner = "local",
     address: str | None = None,
+    noise: Sequence[Run] = (),
 ) -> Comparison:
     """Do what `compare` does, for all steps or only for `steps`."""
     if runner not in ("local", "ray") or (address is not None and runner != "ray"):
         raise UsageError(f"runner must be 'local' or, as an address needs, 'ray'; not {runner!r}")
     chosen = [step for step in pairing.steps if steps is None or step in steps]
-    with Pipeline(pairing, rule, ignored, first) as pipeline:
+    with Pipeline(pairing, rule, ignored, first, noise) as pipeline:
         read = (
-            (done, [align_by_name(match, ignored) for match in matches])
+            (done, [pairing.align(match, ignored) for match in matches])
             for done, step in enumerate(chosen)
             for matches in pairing.stretches(step)
         )

@@ -4,12 +4,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from samerun.comparison.align.entries import align_by_name, identity
+from samerun.comparison.align.entries import identity
 from samerun.comparison.align.steps import Replicas, StepPairing
 from samerun.comparison.measure.pair import is_identical
 from samerun.comparison.policy.outcome import Outcome
 from samerun.comparison.result import Comparison, Finding, Side
-from samerun.core.entry import Entry
+from samerun.core.entry import TRAINING_KINDS, Entry
 from samerun.core.errors import SamerunError
 from samerun.core.globs import Globs
 
@@ -73,9 +73,11 @@ class Inspection:
         if self._pairing is None or step not in self._pairing.steps:
             return
         for match in self._pairing.read(step):
-            for aligned in align_by_name(match, self._ignore).pairs:
+            for aligned in self._pairing.align(match, self._ignore).pairs:
                 r, c, entry = aligned.reference, aligned.candidate, aligned.entry
                 found = known.get((entry.rank, *identity(entry)))
+                if aligned.ignored or (found is None and entry.kind in TRAINING_KINDS):
+                    continue
                 pair = Outcome(r, c, entry, aligned.position, found)
                 if pair.finding and not _still_shows(pair, pair.finding):
                     return
@@ -101,6 +103,8 @@ def _still_shows(pair: Outcome, found: Finding) -> bool:
 def _fits(entry: Entry | None, side: Side | None) -> bool:
     if entry is None or side is None:
         return entry is None and side is None
+    if entry.kind in ("settings", "optimizer_state"):
+        return True
     digest, value = entry.digest, side.value
     if digest and isinstance(value, float) and math.isfinite(value):
         return digest.low <= value <= digest.high and entry.shape == side.shape

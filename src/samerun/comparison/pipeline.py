@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -16,12 +18,15 @@ from samerun.comparison.align.steps import StepPairing
 from samerun.comparison.blame.culprit import Blame, Lead
 from samerun.comparison.blame.hints import find_hint
 from samerun.comparison.blame.region import locate
+from samerun.comparison.coverage import not_covered
+from samerun.comparison.policy.calls import Facts
 from samerun.comparison.policy.limits import Tolerance
+from samerun.comparison.policy.noise_runs import NoiseRuns
 from samerun.comparison.policy.outcome import Outcome
 from samerun.comparison.policy.policy import Policy
-from samerun.comparison.result import DIFFERENCES, Comparison, Finding, Unseen, Verdict
+from samerun.comparison.result import DIFFERENCES, Comparison, Finding, Horizon, Unseen, Verdict
 from samerun.comparison.runners.local import Measured, measure_pairs, thread_pool
-from samerun.core.entry import Unobserved
+from samerun.core.entry import TRAINING_KINDS, Unobserved
 from samerun.core.globs import Globs
 from samerun.core.precision import coarser
 from samerun.core.run import Run
@@ -47,27 +52,44 @@ def _end_of_first_difference(pairs: list[Outcome]) -> int:
     """Return how many pairs it takes to show the first difference and its culprit; 0 if none."""
     differences = [n for n, pair in enumerate(pairs, 1) if pair.status in DIFFERENCES]
     numeric = [n for n in differences if pairs[n - 1].status == "different"]
-    blamed = (n for n in numeric if pairs[n - 1].entry.model is not None)
+    blamed = (n for n in numeric if pairs[n - 1].entry.kind != "value")
     return next(blamed, numeric[0] if numeric else len(pairs) * bool(differences))
 
 
 class Pipeline:
     """Takes the steps of two runs in order, and holds only its findings between them."""
 
-    def __init__(self, pairing: StepPairing, rule: Tolerance, ignore: Globs, first: bool) -> None:
+    def __init__(
+        self, pairing: StepPairing, rule: Tolerance, ignore: Globs, first: bool,
+        noise: Sequence[Run] = (),
+    ) -> None:  # fmt: skip
         self._pairing, self._rule, self._ignore, self._first = pairing, rule, ignore, first
-        self._replayed = not pairing.across_ranks and any(run.replayed for run in pairing.runs)
-        self._mixed = False
+        runs, self._noise = pairing.runs, NoiseRuns(noise)
+        self._replayed = not pairing.across_ranks and any(run.replayed for run in runs)
+        facts = Facts(
+            replayed=self._replayed,
+            filtered=any(r.coverage and (r.coverage.include or r.coverage.exclude) for r in runs),
+            early=any(run.coverage is None for run in runs),
+            stored=all(run.holds_weights for run in runs),
+        )
+        self._policies: dict[int, Policy] = defaultdict(lambda: Policy(rule, facts, self._noise))
+        self._blame = Blame(
+            self._replayed, pairing.across_ranks, not (facts.early or pairing.across_ranks)
+        )
+        self._mixed = self._watched = self.stopped = False
         self._findings: list[Finding] = []
-        self._blame = Blame(self._replayed, trained=pairing.across_ranks)
-        self._policy = Policy(rule, self._replayed)
-        self.stopped = False
+        self._close_training: Finding | None = None
         self._step = -1
         self._positions = array("q")
         """Those of the current step's findings."""
         self._renames: dict[str, str] | None = None
         self._unobserved: tuple[dict[Unobserved, None], ...] = ({}, {})
         self._pool = thread_pool()
+
+    @property
+    def differs(self) -> bool:
+        """Whether a difference has been found so far."""
+        return any(self._blame.counts[status] for status in DIFFERENCES)
 
     def __enter__(self) -> Pipeline:
         return self
@@ -84,12 +106,15 @@ class Pipeline:
         for done, aligned in enumerate(ranks):
             progress = partial(advance_within, advance, done, len(ranks))
             measured = measure_pairs(aligned.pairs, self._rule.bounds, self._pool, known, progress)
-            pairs = self._policy.decide(aligned, measured)
+            pairs = self._policies[aligned.rank].decide(aligned, measured)
             for seen, side in zip(self._unobserved, aligned[1:3], strict=True):
                 seen.update(dict.fromkeys(side.unobserved))
             self._mixed = self._mixed or any(map(_crosses_precision, pairs))
             if self._renames is None:
-                lone = [[p.entry for p in pairs if p.status == s] for s in ("missing", "extra")]
+                lone = [
+                    [p.entry for p in pairs if p.status == s and p.entry.kind not in TRAINING_KINDS]
+                    for s in ("missing", "extra")
+                ]
                 self._renames = suggest_renames(*lone) if all(lone) else None
             merged += pairs
         if len(ranks) > 1:
@@ -97,9 +122,16 @@ class Pipeline:
         if self._first and (end := _end_of_first_difference(merged)):
             self.stopped, merged = True, merged[:end]
         self._blame.read(merged)
-        self._policy.same_gradients &= not any(
-            pair.finding and pair.entry.kind == "parameter_gradient" for pair in merged
-        )
+        self._watched = self._watched or any(pair.entry.model for pair in merged)
+        # What a training loop's entries add to the findings is their differences. Their rounding
+        # shows in the weights of the next step.
+        listed = []
+        for pair in merged:
+            if pair.status == "close" and pair.entry.kind in TRAINING_KINDS:
+                self._close_training = self._close_training or pair.finding
+            elif pair.finding:
+                listed.append(pair)
+        merged = listed
         self._findings += [pair.finding for pair in merged if pair.finding]
         self._positions.extend(pair.position for pair in merged if pair.finding)
 
@@ -110,7 +142,8 @@ class Pipeline:
             order = np.argsort(self._positions, kind="stable") + start
             self._findings[start:] = [self._findings[at] for at in order]
         self._positions = array("q")
-        self._policy.next_step()
+        for policy in self._policies.values():
+            policy.next_step()
 
     def conclude(self) -> Comparison:
         """Return the comparison of the steps so far."""
@@ -121,12 +154,17 @@ class Pipeline:
         reasons = {"run": reference} if pairing.across_ranks else runs
         cut_short = {side: why for side, run in reasons.items() if (why := run.why_cut_short)}
         unpaired = reference.world_size != candidate.world_size and not pairing.gathered
+        unseen = any(run.coverage and run.coverage.unseen_training for run in pairing.runs)
+        if not any(counts.values()):
+            counts["identical"] = self._blame.training["identical"]
+        if self._close_training and not self._findings:
+            counts["close"], self._findings = 1, [self._close_training]
         verdict: Verdict = "close" if counts["close"] else "identical"
         if any(counts[status] for status in DIFFERENCES):
             verdict = "different"
-        elif unpaired or counts["unchecked"] or cut_short or not any(counts.values()):
+        elif unpaired or unseen or counts["unchecked"] or cut_short or not any(counts.values()):
             verdict = "inconclusive"
-        return Comparison(
+        comparison = Comparison(
             verdict=verdict,
             culprit=lead.culprit if lead else None,
             setup=self._changes(lead),
@@ -157,7 +195,22 @@ class Pipeline:
             gathered=pairing.gathered,
             across_ranks=pairing.across_ranks,
             stopped=self.stopped,
+            horizon=self._horizon() if verdict == "inconclusive" else None,
+            noise=tuple(str(run.path) for run in self._noise.runs),
+            children=max(reference.children, candidate.children, key=len),
         )
+        left_out = [s for policy in self._policies.values() for s in policy.left_out]
+        sentences = [*not_covered(comparison, reasons, self._watched), *left_out]
+        return replace(comparison, not_covered=list(dict.fromkeys(sentences)))
+
+    def _horizon(self) -> Horizon | None:
+        parted = {id(p.parted.finding): p.parted for p in self._policies.values() if p.parted}
+        for found in self._findings:
+            if found.reason == "near_limit":
+                return Horizon(found, "near_limit")
+            if found.reason == "horizon":
+                return parted.get(id(found)) or Horizon(found, next(iter(parted.values())).reason)
+        return None
 
     def _changes(self, lead: Lead | None) -> tuple[Change, ...]:
         """Compare what the rank that differs first has built."""

@@ -29,7 +29,14 @@ Reason = Literal[
     "absent",
     "no_step",
     "cut_short",
+    "horizon",
+    "tie",
 ]
+Measure = Literal["whole", "row", "element", "scale", "row_scale", "update"]
+CulpritReason = Literal[
+    "settings", "gradient", "state", "rule", "outside", "loss", "recompute", "random", "overflow",
+    "tie",
+]  # fmt: skip
 Value = bool | int | float | str | None
 
 STATUSES = ("identical", "close", "different", "missing", "extra", "unchecked")
@@ -43,6 +50,15 @@ class Side(msgspec.Struct, frozen=True, gc=False):
     dtype: str | None
     shape: tuple[int, ...]
     value: Value = None
+
+
+class Excess(msgspec.Struct, frozen=True, gc=False):
+    """A measure of an error, and its limit. `row` is the place of the worst row."""
+
+    measure: Measure
+    value: float
+    limit: float
+    row: tuple[int, ...] | None = None
 
 
 class Finding(msgspec.Struct, frozen=True, gc=False):
@@ -84,8 +100,12 @@ class Finding(msgspec.Struct, frozen=True, gc=False):
     mismatches: int | None = None
     """Elements outside `rtol` and `atol` or, without those, elements that are not equal."""
     limit: float | None = None
-    """What the default tolerance allows for `rel_l2` and `rel_max`."""
+    """What the default tolerance allows for `rel_l2`."""
     estimated: bool = False
+    scale: float | None = None
+    """The factor between the tensors, where the error is a change of scale."""
+    excess: Excess | None = None
+    """The measure that is furthest over its limit, if one is."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +118,7 @@ class Culprit:
     Attributes:
         step, rank, model, module: Where it is. The root module's path is empty.
         cause: `input`, `parameter`, `forward`, `backward`, `update` or `structure`.
+        reason: A finer cause, such as `settings` for an update, or None.
 
     Example:
         >>> import torch
@@ -119,6 +140,18 @@ class Culprit:
     finding: Finding
     inputs: str | None = None
     weights: str | None = None
+    reason: CulpritReason | None = None
+    draws: tuple[bool, bool] = (False, False)
+    """Whether the module's code drew random numbers, in the reference and in the candidate."""
+
+
+@dataclass(frozen=True, slots=True)
+class Horizon:
+    """The first entry at which rounding and a fault can no longer be told apart. All before it is
+    cleared."""
+
+    finding: Finding
+    reason: Literal["near_limit", "flipped", "drifted"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,6 +191,8 @@ class Comparison:
         counts: How many entries have each status.
         findings: Every entry that is not identical, in execution order.
         setup: What differs between the objects and environments of the runs.
+        not_covered: Sentences on what the verdict says nothing about.
+        horizon: Where rounding and a fault can no longer be told apart, if anywhere.
 
     Example:
         >>> for path, loss in [("runs/a", 0.25), ("runs/b", 0.5)]:
@@ -206,6 +241,14 @@ class Comparison:
     """Whether these are the replicas of one run."""
     stopped: bool = False
     """Whether what follows the first difference was left out."""
+    not_covered: list[str] = field(default_factory=list)
+    horizon: Horizon | None = None
+    noise: tuple[str, ...] = ()
+    """The noise runs that were given."""
+    children: tuple[int, ...] = ()
+    """The ranks that stand for child processes."""
+    causes: tuple[str, ...] = ()
+    """From `samerun check`: what it has confirmed to make the program differ from itself."""
 
     @property
     def exit_status(self) -> int:

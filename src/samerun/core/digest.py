@@ -14,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from samerun.core.dtypes import Array, family, name_of, real_parts, widen
+from samerun.core import native
+from samerun.core.dtypes import Array, as_bytes, family, name_of, real_parts, widen
 from samerun.core.entry import Digest
 
 COLUMNS = 61
@@ -30,6 +31,7 @@ class Summary(NamedTuple):
 
     digest: Digest
     sketch: Array
+    rows: Array | None = None
 
 
 def sketch_dtype(dtype: str) -> np.dtype[np.floating]:
@@ -51,8 +53,10 @@ def summarise(array: Array, hash: str) -> Summary:
     # The running sums are held divided by `peak`, so no magnitude overflows or underflows them.
     peak, squares, sketch = 0.0, 0.0, np.zeros(flat.size if flat.size <= DIRECT else (4, COLUMNS))
     for number, start in enumerate(range(0, flat.size, _CHUNK)):
-        chunk = widen(flat[start : start + _CHUNK])
-        least, most = float(chunk.min()), float(chunk.max())
+        chunk = flat[start : start + _CHUNK]
+        compiled = _compiled_pass(chunk, number) if sketch.ndim == 2 else None
+        chunk = chunk if compiled else widen(chunk)
+        least, most = compiled[:2] if compiled else (float(chunk.min()), float(chunk.max()))
         if not (math.isfinite(least) and math.isfinite(most)):
             finite = np.isfinite(chunk)
             nonfinite += chunk.size - int(np.count_nonzero(finite))
@@ -70,6 +74,9 @@ def summarise(array: Array, hash: str) -> Summary:
             squares, sketch = squares * (peak / magnitude) ** 2, sketch * (peak / magnitude)
             peak = magnitude
         factor = 1 / peak
+        if compiled:
+            squares, sketch = squares + compiled[2] * factor**2, sketch + compiled[3] * factor
+            continue
         if not 1e-15 < magnitude < 1e15:
             chunk, factor = chunk.astype(np.float64) / peak, 1.0
         squares += _sum_of_squares(chunk) * factor**2
@@ -81,6 +88,23 @@ def summarise(array: Array, hash: str) -> Summary:
     digest = Digest(hash, norm, low, high, nonfinite, places.hexdigest() if nonfinite else "")
     stored = sketch_dtype(dtype)
     return Summary(digest, sketch.reshape(-1)[: 4 * COLUMNS * 4 // stored.itemsize].astype(stored))
+
+
+def _compiled_pass(chunk: Array, number: int) -> tuple[float, float, float, Array] | None:
+    """Return a chunk's extremes, sum of squares and sketch, unless it needs NumPy's care."""
+    format = native.FORMATS.get(name_of(chunk.dtype))
+    if native.kernels is None or format is None or not chunk.flags.aligned:
+        return None
+    blocks = -(-chunk.size // (COLUMNS * _ROWS))
+    sums = np.empty((blocks, 4, COLUMNS), np.float32)
+    low, high, squares = native.kernels.sketch(
+        as_bytes(chunk), format, _row_weights(sums.dtype), sums
+    )
+    if not (math.isfinite(squares) and (1e-15 < max(-low, high) < 1e15 or low == high == 0)):
+        return None
+    rotations, signs = _mixing(number)
+    mixed = rotations[:, : 4 * blocks] @ (sums * signs[:blocks]).reshape(-1, COLUMNS)
+    return low, high, squares, mixed
 
 
 def _sum_of_squares(chunk: Array) -> float:
@@ -111,20 +135,20 @@ def _project(chunk: Array, number: int) -> Array:
 @cache
 def _row_weights(dtype: np.dtype[np.floating]) -> Array:
     # This stream's running sums grow as a square root should, so a constant offset reads true.
-    return _quaternions(2**31 + 15639, _ROWS).astype(np.float32).astype(dtype)
+    return quaternions(2**31 + 15639, _ROWS).astype(np.float32).astype(dtype)
 
 
 @lru_cache(maxsize=1024)
 def _mixing(chunk: int) -> tuple[Array, Array]:
     """Return each block's matrix that multiplies by a unit quaternion, side by side, and signs."""
-    a, b, c, d = _quaternions(chunk + 1, _BLOCKS)
+    a, b, c, d = quaternions(chunk + 1, _BLOCKS)
     matrices = np.array([[a, -b, -c, -d], [b, a, -d, c], [c, d, a, -b], [d, -c, b, a]])
-    signs = np.sign(_quaternions(2**30 + chunk, _BLOCKS * 16)).astype(np.int8)
+    signs = np.sign(quaternions(2**30 + chunk, _BLOCKS * 16)).astype(np.int8)
     rotations = matrices.transpose(0, 2, 1).reshape(4, 4 * _BLOCKS)
     return rotations, signs.reshape(_BLOCKS, 1, 64)[..., :COLUMNS]
 
 
-def _quaternions(stream: int, count: int) -> Array:
+def quaternions(stream: int, count: int) -> Array:
     """Return `count` fixed unit 4-vectors, from SplitMix64 so that no library can change them."""
     state = np.arange(1, 4 * count + 1, dtype=np.uint64) + np.uint64(stream << 32)
     state *= np.uint64(0x9E3779B97F4A7C15)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol, get_args
 
 from msgspec import Meta, Struct
 
@@ -13,10 +13,25 @@ if TYPE_CHECKING:
     from samerun.core.dtypes import Array
 
 Kind = Literal[
-    "value", "input", "output", "parameter", "gradient", "input_gradient", "parameter_gradient"
-]
-GRADIENT_KINDS = frozenset({"gradient", "input_gradient", "parameter_gradient"})
-WEIGHT_KINDS = frozenset({"parameter", "parameter_gradient"})
+    "value", "input", "output", "parameter", "gradient", "input_gradient", "parameter_gradient",
+    "loss", "loss_scale", "recomputed", "weight", "final_weight", "optimizer_weight", "settings",
+    "optimizer_gradient",
+    "optimizer_state", "update", "skipped",
+]  # fmt: skip
+TRAINING_KINDS = frozenset(get_args(Kind)[7:])
+"""The kinds of `Run.training`. The first seven are those of `Run.entries`."""
+GRADIENT_KINDS = frozenset(
+    {"gradient", "input_gradient", "parameter_gradient", "optimizer_gradient"}
+)
+LATER_WEIGHT_KINDS = frozenset({"weight", "final_weight", "optimizer_weight"})
+WEIGHT_VALUE_KINDS = LATER_WEIGHT_KINDS | {"parameter", "update"}
+"""The kinds that hold a weight: as a step first used it, as seen later, and as an optimizer left
+it."""
+WEIGHT_KINDS = WEIGHT_VALUE_KINDS | {"parameter_gradient", "optimizer_gradient"}
+HOLE = "(not recorded)"
+"""The name of the gap that stands for a part of a step that could not be recorded."""
+SAMPLE_ROWS = ("before", "after", "gradient")
+"""The first rows of an `optimizer_state` entry. The others are named by its `labels`."""
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Shape = Annotated[tuple[Count, ...], Meta(max_length=64)]
@@ -61,6 +76,9 @@ class Source(Protocol):
 
     def sketch(self, entry: Entry) -> Array:
         """Return the tensor's sketch."""
+
+    def row_sketch(self, entry: Entry) -> Array | None:
+        """Return the sketch of the tensor's rows, if it has one."""
 
 
 class Entry(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
@@ -111,6 +129,31 @@ class Entry(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
     inline: bytes | None = None
     file: FileName | None = None
     sketch: tuple[Count, Count] | None = None
+    row_sketch: tuple[Count, Count] | None = None
+    computed_in: str | None = None
+    """The lowest precision in the code that made it, since that code's inputs."""
+    independent: bool = False
+    """A logged tensor whose autograd graph leads to no model."""
+    stateful: bool = False
+    """Its call may have read more than its recorded inputs: a cache, or what its module keeps."""
+    selects: bool = False
+    """The code that made it makes a discrete choice, such as top-k."""
+    kinked: bool = False
+    """The code that made it has a gradient that jumps, as ReLU's does at zero."""
+    random: str | None = None
+    """If the code that made it drew random numbers, a hash of the states that it drew from."""
+    tied: tuple[str, ...] = ()
+    """The other names of a shared weight."""
+    holder: str | None = None
+    """The class of the object that the value was found inside."""
+    path: str | None = None
+    """The keys that lead to it, where its name could stand for other keys."""
+    labels: tuple[str, ...] = ()
+    """For `optimizer_state`: which elements were sampled, and then the name of each state row."""
+    extended: bool = False
+    """Recorders that write no `coverage.json` could not see this entry."""
+    in_method: bool = False
+    """Its call was made by a method that the program called directly, such as `generate`."""
     source: Any = None
 
     @property
@@ -165,3 +208,17 @@ class Unobserved(Struct, frozen=True, array_like=True, gc=False):
     model: str
     name: str
     reason: Literal["not_called", "compiled", "outside", "not_data", "none", "inner_gradient"]
+
+
+class Coverage(Struct, frozen=True, omit_defaults=True):
+    """What a recording left out, and what it did to the run."""
+
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    gaps: tuple[str, ...] = ()
+    """Sentences on what was not recorded."""
+    unseen_training: tuple[str, ...] = ()
+    """Sentences on training that happened and could not be recorded."""
+    trained: bool = False
+    dither: int | None = None
+    """The seed of the noise that was added, if any was."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -33,6 +33,10 @@ class ArrayAdapter:
         """Split a value that no single array can hold into keys and items. None keeps it whole."""
         return None
 
+    def labels(self, value: Any) -> list[tuple[str, Any]]:
+        """Return what else tells two such values apart, such as a table's index."""
+        return []
+
     def to_numpy(self, value: Any, /) -> Array:
         """Return the values on the host, in their own dtype. The result may share memory."""
         import numpy as np
@@ -54,6 +58,10 @@ class ArrayAdapter:
     def lowest_precision(self, value: Any, /) -> str | None:
         """Return the lowest float precision that went into the value, if the library can tell."""
         return None
+
+    def is_independent(self, value: Any) -> bool:
+        """Whether the library can tell that no model went into the value."""
+        return False
 
     def device_outline(self, value: Any) -> Array | None:
         """For a value that can be copied from its device later, return an array of its dtype and
@@ -79,6 +87,12 @@ class Site(NamedTuple):
     module_type: str | None = None
     caller: str | None = None
     buffer: bool = False
+    facts: Mapping[str, Any] | None = None
+    """Further fields of the entry, such as `tied` or `random`."""
+
+    def with_facts(self, **facts: Any) -> Site:
+        """Return this site with more facts."""
+        return Site(*self[:5], {**(self.facts or {}), **facts})
 
 
 class Sink(Protocol):
@@ -107,6 +121,12 @@ class Sink(Protocol):
 
     def root_called(self) -> None:
         """An outermost call is about to be recorded."""
+
+    def begin(self, *, training: bool = False) -> None:
+        """Real work is about to be added. A child process starts its recording only now."""
+
+    def not_covered(self, sentence: str, *, training: bool = False) -> None:
+        """Note work that could not be seen. With `training`, no diff of the run can pass."""
 
     def optimizer_stepped(self, optimizer: object) -> None:
         """An optimizer has finished a step."""
@@ -139,6 +159,7 @@ class WatchOptions(NamedTuple):
 
     eager: bool = False
     replay: ReplaySource | None = None
+    dither: int | None = None
 
 
 class Watcher:
@@ -167,13 +188,16 @@ class Watcher:
         """Record every model that the program calls from now on."""
         raise NotImplementedError
 
-    def lowest_precision(self) -> str | None:
-        """Return the lowest float precision that the models have used in this step."""
-        return None
-
     def never_called(self) -> dict[str, object]:
         """Return the watched models that have not run, by name. One that is gone is None."""
         return {}
+
+    def watched(self) -> dict[str, object]:
+        """Return the models that were given to `watch`, by name, for a forked child to watch."""
+        return {}
+
+    def finish(self) -> None:
+        """Add what is left to add: the program has ended."""
 
     def end_step(self) -> None:
         """Report what the step did not see, and start the next."""

@@ -5,16 +5,16 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from samerun.core.description import Setup
-from samerun.core.entry import Entry, Unobserved
+from samerun.core.entry import TRAINING_KINDS, Coverage, Entry, Unobserved
 
 _FACTS = (
     "path", "steps", "cut_short", "never_called", "replayed", "start", "command", "flat",
-    "nameless", "world_size", "sharded",
+    "nameless", "world_size", "sharded", "coverage", "children", "holds_weights",
 )  # fmt: skip
 
 
@@ -66,6 +66,12 @@ class Run(ABC):
     """How many ranks the job had, whether or not each left data."""
     sharded = False
     """Whether some of its entries are parts of DTensors."""
+    coverage: Coverage | None = None
+    """What the recording left out. None for a file, and for a run from an early release."""
+    children: tuple[int, ...] = ()
+    """The ranks, beyond `world_size`, under which child processes are listed."""
+    holds_weights = False
+    """Whether it is a checkpoint, whose tensors no arithmetic has touched."""
     later_steps = 0
     """Where this is the first step of a run that is compared with a file: how many follow."""
 
@@ -110,15 +116,40 @@ class Run(ABC):
         listed = ", ".join(ranks[:5] + ["..."] * (len(ranks) > 5))
         return f"{reason} (rank{'s' * (len(ranks) > 1)} {listed} of {self.world_size})"
 
-    def iter_steps(self) -> Iterator[tuple[int, int, Step]]:
-        """Yield `(step, rank, contents)` in order, holding one step in memory at a time."""
+    def iter_steps(self, training: bool = False) -> Iterator[tuple[int, int, Step]]:
+        """Yield `(step, rank, contents)` in order, holding one step in memory at a time. With
+        `training`, the entries are those of `Run.training`."""
         for step, rank in sorted((s, rank) for rank, steps in self.steps.items() for s in steps):
-            yield step, rank, self.read_step(rank, step)
+            contents = self.read_step(rank, step)
+            chosen = [e for e in contents.entries if (e.kind in TRAINING_KINDS) == training]
+            yield step, rank, replace(contents, entries=chosen)
 
     @cached_property
     def entries(self) -> list[Entry]:
         """Every entry, by step, rank and position."""
         return [entry for _, _, step in self.iter_steps() for entry in step.entries]
+
+    @cached_property
+    def training(self) -> list[Entry]:
+        """What the run did around its module calls: losses, optimizer steps, and weights that
+        changed in other ways. docs/recording.md lists the kinds."""
+        return [e for _, _, step in self.iter_steps(training=True) for e in step.entries]
+
+    @cached_property
+    def losses(self) -> list[tuple[int, float]]:
+        """The step and value of each loss that the lowest rank called `backward` on, without a
+        GradScaler's scale."""
+        found = []
+        for number, rank, step in self.iter_steps(training=True):
+            scale = 1.0
+            for entry in step.entries if rank == min(self.steps) else ():
+                if entry.kind in ("loss", "loss_scale") and entry.dtype and entry.full:
+                    value = float(entry.source.view(entry).real.reshape(-1)[0])
+                    if entry.kind == "loss":
+                        found.append((number, value / scale))
+                    else:
+                        scale = value or 1.0
+        return found
 
     @cached_property
     def unobserved(self) -> list[Unobserved]:

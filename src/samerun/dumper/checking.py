@@ -13,10 +13,11 @@ from samerun.comparison.measure.errors import Bounds, worst_elements
 from samerun.comparison.result import Finding
 from samerun.core.dtypes import Array, family, name_of
 from samerun.core.entry import Entry, Kind
+from samerun.core.text import plain
 from samerun.dumper import images
 from samerun.dumper.tree import DumpType, Leaf, walk
 from samerun.dumper.writing import json_parts
-from samerun.report.wording import change, difference, plain
+from samerun.report.wording import change, difference
 from samerun.storage.foreign.dumps import image_entries, read_dump
 from samerun.storage.in_memory import MemoryRun, leaf_entry
 

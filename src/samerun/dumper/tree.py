@@ -120,7 +120,7 @@ class Capture:
                     **inner,
                 }
             data = ragged
-        items = nests.children(data)
+        items = nests.children(data, read_lazy=True)
         if items is None:
             return self._leaf(data, path, dump_type, axes)
         if all(

@@ -50,7 +50,7 @@ def _leave_to_parent() -> None:
     global current
     inherited, current = current, None
     if inherited is not None:
-        inherited.disown()
+        inherited.forked()
 
 
 if hasattr(os, "register_at_fork"):

@@ -81,7 +81,7 @@ class Background:
             array = array if array.flags.c_contiguous else array.copy()
             summary, budget = self._writer.summarise(array), self._writer.budget
             if keep == "nothing" or (keep == "budget" and budget.spent):
-                self._send(partial(add, None, summary, keep))
+                self._send(partial(add, None, self._writer.with_rows(summary, entry, array), keep))
             else:
                 self._drain(partial(add, array, summary, keep))
 
@@ -102,6 +102,10 @@ class Background:
 
         if not self._copies.start(tensor, write):
             self.add(step, entry, to_array(tensor), keep)
+
+    def restart(self) -> None:
+        """Start the next step afresh, even if it has the number of the last."""
+        self._send(self._writer.restart)
 
     def write_setup(self, setup: Setup) -> None:
         """Store the setup, in place of an earlier one."""
@@ -132,6 +136,7 @@ class Background:
             ending = layout.Ending(
                 parts, cut_short, never_called, (self._home / layout.SETUP).exists(), command
             )
+            ending.has_coverage = (self._home / layout.COVERAGE).exists()
             ending.time = time.time() if (self._home / layout.START).exists() else 0.0
             write_document(self._home / layout.ENDING, ending)
         except (OSError, UnicodeError) as error:

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import threading
-from functools import reduce
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from samerun.adapters import nests
+from msgspec.structs import replace
+
 from samerun.adapters.nests import Gap
-from samerun.adapters.registry import adapter_of, loaded_type
-from samerun.core.entry import Entry, Kind, Unobserved
+from samerun.adapters.registry import adapter_of
+from samerun.core.entry import HOLE, Coverage, Entry, Kind, Unobserved
 from samerun.core.errors import warn
-from samerun.core.precision import coarser
 from samerun.core.protocols import Site, Watcher, WatchOptions
 from samerun.recording.background import Background
 from samerun.recording.masking import masked
 from samerun.recording.numbering import Numbering
 from samerun.recording.options import Options
 from samerun.recording.setup_log import SetupLog
+from samerun.setup.secrets import mask_text
 from samerun.storage import layout
 from samerun.storage.capture import capture, own_part, storable
 
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from samerun.recording.replay import Replay
 
 LOGGED = Site()
-_HOLE = "(not recorded)"
+_MOST_SENTENCES = 50
 
 
 class Collector:
@@ -45,7 +46,14 @@ class Collector:
         self._background: Background | None = None
         self._watchers: dict[type[Watcher], Watcher] = {}
         self.automatic = self.steps_itself = self._step_due = self._faulted = False
+        self._used = self.logged_in_graph = False
         self._step = self._setup_step = 0
+        self._last_step: tuple[int, Numbering] | None = None
+        self._coverage = Coverage(
+            options.include.patterns, options.exclude.patterns, dither=options.dither
+        )
+        self.open_later: Callable[[], Path | None] | None = None
+        """In a child process: gives the folder once there is work, or None to record nothing."""
         self._start_step()
 
     @property
@@ -57,6 +65,7 @@ class Collector:
         """Start writing into a rank's empty folder."""
         self._step = 0
         self._background, self.setup = Background(home, self._options.budget), SetupLog(self.path)
+        self._background.write_note(layout.COVERAGE, self._coverage)
         if self._replay is not None:
             self._replay.step = lambda: self._step
             self._background.write_note(layout.REPLAY, True)
@@ -67,6 +76,8 @@ class Collector:
         assert background is not None
         idle = {n: m for w in self._watchers.values() for n, m in w.never_called().items()}
         try:
+            if cut_short is None:
+                self._finish()
             for name, model in idle.items():
                 if model is not None:
                     self.setup.add_model(name, model, None)
@@ -81,10 +92,18 @@ class Collector:
                 self._watchers.popitem()[1].close()
             background.close(cut_short, list(idle), command)
 
+    def _finish(self) -> None:
+        """Let the watchers add their last entries. Those start no step of their own."""
+        if not (self._used or self.logged_in_graph) and self._last_step is not None:
+            (self._step, self._numbers), self._last_step = self._last_step, None
+        for watcher in self._watchers.values():
+            watcher.finish()
+
     def disown(self) -> None:
         """In a forked child: leave the folder to the parent. Takes no lock, as one may be held."""
-        self._background, self._lock = None, threading.RLock()
-        self.setup.close()
+        if self.is_open:
+            self.setup.close()
+        self._background, self._lock, self.open_later = None, threading.RLock(), None
         while self._watchers:
             self._watchers.popitem()[1].disown()
 
@@ -96,25 +115,41 @@ class Collector:
             if self._background is not None and step > self._step:
                 self._background.write_note(layout.RESUME, step)
                 self.setup.restored = (self.setup.restored or set()) | restored
-            self._step = step
+            if self._background is not None:
+                self._background.restart()
+            self._step, self._last_step = step, None
 
     def watcher(self, kind: type[Watcher]) -> Watcher:
         """Return this recording's watcher of a kind, which starts on first use."""
         if kind not in self._watchers:
-            self._watchers[kind] = kind(self, WatchOptions(self._options.eager, self._replay))
+            self._watchers[kind] = kind(
+                self, WatchOptions(self._options.eager, self._replay, self._options.dither)
+            )
         return self._watchers[kind]
 
-    def precision_of_logged(self, leaf: Any) -> str | None:
-        """Return the lowest precision that fed a logged leaf.
+    def watched(self) -> list[tuple[type[Watcher], str, object]]:
+        """Return each watched model, with its watcher's kind and its name."""
+        return [(k, *item) for k, w in self._watchers.items() for item in w.watched().items()]
 
-        An autograd graph settles it. Without one, torch tensors and single numbers are taken to
-        come from the step's models, and other arrays are held to their own dtype.
-        """
-        in_step = reduce(coarser, (w.lowest_precision() for w in self._watchers.values()), None)
-        if nests.is_torch_tensor(leaf):
-            in_graph = adapter_of(leaf).lowest_precision(leaf)
-            return coarser(in_graph, in_step if in_step == "tfloat32" else None) or in_step
-        return in_step if isinstance(leaf, (float, loaded_type("numpy", "floating"))) else None
+    def begin(self, *, training: bool = False) -> None:
+        if self.open_later is not None:
+            choose, self.open_later = self.open_later, None
+            if (home := choose()) is not None:
+                self.open(home)
+        if training and not self._coverage.trained:
+            self._cover(trained=True)
+
+    def not_covered(self, sentence: str, *, training: bool = False) -> None:
+        field = "unseen_training" if training else "gaps"
+        known, sentence = getattr(self._coverage, field), storable(mask_text(sentence))
+        if sentence not in known and len(known) < _MOST_SENTENCES:
+            self._cover(**{field: (*known, sentence)})
+
+    def _cover(self, **changes: Any) -> None:
+        with self._lock:
+            self._coverage = replace(self._coverage, **changes)
+            if self._background is not None:
+                self._background.write_note(layout.COVERAGE, self._coverage)
 
     def add(
         self,
@@ -126,14 +161,20 @@ class Collector:
         call: int = 0,
         position: int | None = None,
     ) -> None:
-        if not self.wants(name) and name != _HOLE:
+        if self._background is None or not (
+            self.wants(name) or name == HOLE or kind == "loss_scale"
+        ):
             return
         leaf, shard = own_part(leaf)
         # A live check and a replay need the values now.
         deferred = None if self._live or self._replay else adapter_of(leaf).device_outline(leaf)
         fields, array = capture(leaf if deferred is None else deferred, precision)
         name = storable(name)
-        fields = {**masked(name, fields), **site._asdict(), "shard": shard}
+        fields = {
+            **masked(name, fields), **(site.facts or {}), "model": site.model,
+            "module": site.module, "module_type": site.module_type, "caller": site.caller,
+            "buffer": site.buffer, "shard": shard,
+        }  # fmt: skip
         if self._replay is not None and self._replay.in_trial:
             self._replay.remember(Entry(kind=kind, name=name, call=call, **fields), array)
             return
@@ -147,6 +188,7 @@ class Collector:
                     entry = self._replay.annotate(entry, array)
                 suspect = self._live is not None and self._live.differs(self._step, entry, array)
                 keep = "all" if suspect else self._options.keep(self._step)
+                keep = "nothing" if kind == "recomputed" else keep
                 if deferred is None:
                     self._background.add(self._step, entry, array, keep)
                 else:
@@ -170,7 +212,10 @@ class Collector:
         self._step_due = self.automatic
 
     def first_call(self, name: str, model: object, arguments: dict[str, Any]) -> None:
-        self.setup.add_model(name, model, arguments)
+        if any(True for _ in getattr(model, "parameters", lambda: [model])()):
+            self.begin()
+        if self.is_open:
+            self.setup.add_model(name, model, arguments)
 
     def notice(self, role: str, obj: object) -> bool:
         return self._background is not None and self.setup.notice(role, obj)
@@ -184,7 +229,7 @@ class Collector:
             warn(
                 f"part of step {self._step} could not be recorded, and will be unchecked: {reason}"
             )
-        self.add("value", LOGGED, _HOLE, Gap(reason))
+        self.add("value", LOGGED, HOLE, Gap(reason))
 
     def _start_step(self) -> None:
         self._numbers = Numbering()
@@ -193,7 +238,7 @@ class Collector:
 
     def end_step(self, *, finished: bool, checked: bool = True) -> None:
         if self.logged_in_graph:
-            self.add("value", LOGGED, _HOLE, Gap("logged under fullgraph=True; use --eager"))
+            self.add("value", LOGGED, HOLE, Gap("logged under fullgraph=True; use --eager"))
         for watcher in self._watchers.values():
             watcher.end_step()
         with self._lock:
@@ -202,6 +247,7 @@ class Collector:
                 if self.setup.changed and self._step >= 2 * self._setup_step:
                     self._write_setup()
                 self._background.end_step(self._step, list(self._unobserved), finished=finished)
+                self._last_step = self._step, self._numbers
                 self._step += 1
                 self._start_step()
                 if checked and self._live is not None:

@@ -11,17 +11,18 @@ import runpy
 import sys
 import types
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 from samerun.core.errors import MissingError
-from samerun.recording.imports import after_import
-from samerun.recording.recording import Recording, record
+from samerun.recording import active
+from samerun.recording.children import environment_for_children
+from samerun.recording.options import Options
+from samerun.recording.recording import Recording, record, start_child, watch_on_import
+from samerun.recording.seeding import seed_as_asked
 from samerun.setup.secrets import mask_argv
 from samerun.storage.capture import storable
-from samerun.watchers.registry import frameworks
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -88,6 +89,8 @@ def launch(program: Program, recording: Recording) -> None:
     # Registered first, so it runs after the program's threads and exit handlers.
     atexit.register(lambda: recording.__exit__(None, failure[0], None))
     watch_on_import(recording)
+    seed_as_asked()
+    os.environ.update(environment_for_children(recording.children, recording.options))
     try:
         try:
             program.run()
@@ -100,6 +103,15 @@ def launch(program: Program, recording: Recording) -> None:
         failure[0] = error
         sys.excepthook = _without_own_frames(sys.excepthook)
         raise
+
+
+def record_child(folder: str, **options: Any) -> None:
+    """Record a Python that a recorded script has started, unless it records for itself."""
+    if active.current is None:
+        seed_as_asked()
+        child = start_child(Path(folder), Options.from_arguments(**options))
+        child.sink.automatic = True
+        watch_on_import(child)
 
 
 def record_call(function: Callable[[], Any], path: str) -> Any:
@@ -130,12 +142,3 @@ def _without_own_frames(hook: Callable[..., Any]) -> Callable[..., Any]:
         return hook(kind, error.with_traceback(traceback), traceback)
 
     return show
-
-
-def watch_on_import(recording: Recording) -> ExitStack:
-    """Watch the models of each framework that the program imports. Closing the result stops
-    waiting for the others."""
-    waiting = ExitStack()
-    for framework in frameworks():
-        waiting.callback(after_import(framework, partial(recording.watch_everything, framework)))
-    return waiting

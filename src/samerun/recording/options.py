@@ -4,7 +4,7 @@ import operator
 import re
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from samerun.core.errors import UsageError
 from samerun.core.globs import Globs
@@ -24,6 +24,7 @@ class Options:
     include: Globs
     exclude: Globs
     eager: bool = False
+    dither: int | None = None
 
     def __post_init__(self) -> None:
         if self.level not in ("auto", "full", "digest"):
@@ -38,6 +39,24 @@ class Options:
         if self.steps is not None:
             return "all" if step in self.steps else "nothing"
         return "all" if self.level == "full" else "budget" if self.level == "auto" else "nothing"
+
+    def as_arguments(self) -> dict[str, Any]:
+        """Return these options as JSON data, for `from_arguments` in another process."""
+        steps: Any = self.steps
+        if isinstance(steps, range):
+            steps = {"span": [steps.start, steps.stop, steps.step]}
+        return {
+            **vars(self),
+            "steps": sorted(steps) if isinstance(steps, frozenset) else steps,
+            "include": self.include.patterns,
+            "exclude": self.exclude.patterns,
+        }
+
+    @classmethod
+    def from_arguments(cls, steps: Any, include: Any, exclude: Any, **others: Any) -> "Options":
+        """Undo `as_arguments`."""
+        steps = range(*steps["span"]) if isinstance(steps, dict) else parse_steps(steps)
+        return cls(steps=steps, include=Globs(include), exclude=Globs(exclude), **others)
 
 
 def parse_size(size: float | str) -> int:
@@ -69,3 +88,10 @@ def parse_steps(steps: Iterable[int] | int | str | None) -> Container[int] | Non
         raise UsageError(
             f"steps must be whole numbers, as in range(3, 5), not {steps!r}"
         ) from error
+
+
+def parse_dither(dither: bool | int) -> int | None:
+    """Return the seed that `dither=` asks for, or None for no noise."""
+    if not isinstance(dither, int) or not 0 <= dither < 2**63:
+        raise UsageError(f"dither must be True, False or a seed from 1 up, not {dither!r}")
+    return int(dither) or None

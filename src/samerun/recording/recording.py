@@ -5,22 +5,35 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from samerun.adapters.nests import is_being_compiled, leaves, when_known
+from samerun.adapters.contents import values_in
+from samerun.adapters.nests import is_being_compiled, when_known
 from samerun.adapters.ranks import Job, current_job
-from samerun.adapters.registry import finish_pending, loaded_adapters
+from samerun.adapters.registry import adapter_of, finish_pending, loaded_adapters
 from samerun.core.description import ENVIRONMENT
 from samerun.core.errors import StateError, UsageError
 from samerun.core.globs import Globs
+from samerun.core.protocols import Site
 from samerun.recording import active
-from samerun.recording.collector import LOGGED, Collector
-from samerun.recording.options import DEFAULT_BUDGET, Level, Options, parse_size, parse_steps
+from samerun.recording.children import claim_for_child
+from samerun.recording.collector import Collector
+from samerun.recording.imports import after_import
+from samerun.recording.options import (
+    DEFAULT_BUDGET,
+    Level,
+    Options,
+    parse_dither,
+    parse_size,
+    parse_steps,
+)
+from samerun.storage import layout
 from samerun.storage.new_run import check_vacant, claim
-from samerun.watchers.registry import watcher_for, watcher_named
+from samerun.watchers.registry import frameworks, watcher_for, watcher_named
 
 if TYPE_CHECKING:
     from samerun.comparison.result import Comparison
@@ -43,6 +56,7 @@ def record(
     replay: str | os.PathLike[str] | None = None,
     against: str | os.PathLike[str] | None = None,
     per_rank: bool = True,
+    dither: bool | int = False,
     **tolerance: Any,
 ) -> Recording:
     """Return a recording into the folder `path`, to be used in a `with` block.
@@ -60,9 +74,12 @@ def record(
         replay: Overwrite each module's inputs, outputs and gradients with this run's, once they
             have been recorded, so that a diff judges each module on its own error.
         against: Compare with this run while recording, and raise `Mismatch` at the first
-            difference. `exact`, `rtol`, `atol` and `ignore` then mean what they do in `compare`.
+            difference. `exact`, `rtol`, `atol`, `ignore` and `noise` then mean what they do in
+            `compare`.
         per_rank: Where `RANK` and `WORLD_SIZE` are set, record this rank's part of the job's run.
             With False, the run is this process's alone.
+        dither: Add one rounding of seeded noise at each module, to make a noise run for
+            `compare`. A number from 1 up chooses another seed.
         tolerance: What counts as a difference for `against`.
 
     Example:
@@ -72,8 +89,16 @@ def record(
         1
     """
     options = Options(
-        level, parse_size(budget), parse_steps(steps), Globs(include), Globs(exclude), eager
+        level,
+        parse_size(budget),
+        parse_steps(steps),
+        Globs(include),
+        Globs(exclude),
+        eager,
+        parse_dither(dither),
     )
+    if dither and (against is not None or replay is not None):
+        raise UsageError("a dithered run only measures noise; it takes neither against nor replay")
     job = current_job() if per_rank else Job()
     check_vacant(Path(path), overwrite, job)
     live = None
@@ -91,10 +116,10 @@ def record(
     return Recording(Path(path), options, overwrite, live, script, job)
 
 
-def _deliver(name: str, precision: str | None, leaf: object) -> None:
+def _deliver(site: Site, name: str, precision: str | None, leaf: object) -> None:
     """A traced function outlives the recording that traced it, and logs into the one now active."""
     if active.current is not None:
-        active.current.sink.add("value", LOGGED, name, leaf, precision)
+        active.current.sink.add("value", site, name, leaf, precision)
 
 
 class Recording:
@@ -123,23 +148,28 @@ class Recording:
     ) -> None:
         self.path, self.sink = path.absolute(), Collector(path, options, live, replay)
         self.comparison: Comparison | None = None
+        self.children = self.path
+        """The folder that child processes record into."""
         self.command: list[str] = []
         """The script and its arguments, under `samerun record`."""
-        self._options, self._overwrite, self._live, self._job = options, overwrite, live, job
+        self.options, self._overwrite, self._live, self._job = options, overwrite, live, job
 
     def __enter__(self) -> Self:
-        if active.current is not None:
+        if active.current is not None and active.current.sink.open_later:
+            active.current.sink.disown()  # a child process that records for itself
+        elif active.current is not None:
             raise StateError(f"{active.current.path} is being recorded; only one can be at a time")
         for adapter in loaded_adapters():
             adapter.start_recording()
-        self.sink.open(claim(self.path, self._overwrite, self._job))
+        self.sink.open(home := claim(self.path, self._overwrite, self._job))
+        self.children = home / layout.CHILDREN
         active.current = self
-        if self._options.eager and "torch" in sys.modules:
+        if (self.options.eager or self.options.dither) and "torch" in sys.modules:
             self.sink.watcher(watcher_named("torch"))
         return self
 
     def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None = None
     ) -> None:
         if not self.sink.is_open:
             return
@@ -183,11 +213,19 @@ class Recording:
                 between_graphs(self.log, name, value)
             return
         try:
+            if self.sink.automatic:  # a bare fork inside `with record(...)` logs nothing
+                self.sink.begin()
+            if not self.sink.is_open:
+                return
             self.sink.setup.note_numerics()
-            for leaf_name, leaf in leaves(str(name), value):
+            for leaf_name, leaf, facts in values_in(str(name), value):
                 if self.sink.wants(leaf_name):
-                    precision = self.sink.precision_of_logged(leaf)
-                    when_known(leaf, partial(_deliver, leaf_name, precision))
+                    adapter, site = adapter_of(leaf), Site(facts=facts)
+                    site = (
+                        site.with_facts(independent=True) if adapter.is_independent(leaf) else site
+                    )
+                    precision = adapter.lowest_precision(leaf)
+                    when_known(leaf, partial(_deliver, site, leaf_name, precision))
         except Exception as error:
             self.sink.fault(error)
 
@@ -209,7 +247,9 @@ class Recording:
     def watch_everything(self, framework: str = "torch") -> None:
         """Watch every model of a framework that has been imported, and end a step after each
         optimizer step."""
-        if self.sink.is_open and (kind := watcher_named(framework)).finds_models:
+        if (self.sink.is_open or self.sink.open_later) and (
+            kind := watcher_named(framework)
+        ).finds_models:
             self.sink.automatic = True
             self.sink.watcher(kind).watch_everything()
 
@@ -217,6 +257,29 @@ class Recording:
         """Store nothing under these names of the environment, such as `git`."""
         self.sink.setup.left_out.update(names)
 
-    def disown(self) -> None:
-        """In a forked child: leave the folder to the parent."""
+    def forked(self) -> None:
+        """In a forked child: leave this folder to the parent, and record into one of its own."""
+        watched = self.sink.watched()
         self.sink.disown()
+        child = start_child(self.children, self.options)
+        if self.sink.automatic:
+            watch_on_import(child)
+        for kind, name, model in watched:
+            child.sink.watcher(kind).watch(model, name)
+
+
+def watch_on_import(recording: Recording) -> ExitStack:
+    """Watch the models of each framework that the program imports. Closing the result stops
+    waiting for the others."""
+    waiting = ExitStack()
+    for framework in frameworks():
+        waiting.callback(after_import(framework, partial(recording.watch_everything, framework)))
+    return waiting
+
+
+def start_child(folder: Path, options: Options) -> Recording:
+    """Make this process record into `folder`, from the moment that it has work to record."""
+    child = active.current = Recording(folder, options, False, None, None)
+    child.children = folder
+    child.sink.open_later = partial(claim_for_child, folder, partial(child.__exit__, None))
+    return child

@@ -23,6 +23,7 @@ class Counterpart(RunView):
                 f"{job.world_size}, so it cannot be "
                 "followed while running. Compare the runs afterwards, with samerun diff."
             )
+        self.children = ()
         self._own = own = job.rank if run.world_size > 1 else 0
         self.world_size, self.steps = job.world_size, {job.rank: run.steps.get(own, [])}
         self.cut_short = {job.rank: run.cut_short[own]} if own in run.cut_short else {}

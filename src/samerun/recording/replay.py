@@ -11,6 +11,7 @@ from msgspec import structs
 
 from samerun.adapters.ranks import Job
 from samerun.comparison.align.entries import identity
+from samerun.comparison.compare import refuse_dithered
 from samerun.comparison.measure.sketches import distance
 from samerun.core import dtypes
 from samerun.core.digest import summarise
@@ -28,6 +29,7 @@ class Replay:
         if path.resolve() == reference.resolve():
             raise UsageError(f"{path} cannot be both the reference and the new run")
         self._run, self._rank = Counterpart(reference, job), job.rank
+        refuse_dithered([self._run])
         outputs = (
             e for _, _, step in self._run.iter_steps() for e in step.entries if e.kind == "output"
         )
@@ -106,5 +108,5 @@ class Replay:
 
 
 def _sketched(entry: Entry, array: Array) -> Entry:
-    digest, sketch = summarise(array if array.flags.c_contiguous else array.copy(), "")
+    digest, sketch, _ = summarise(array if array.flags.c_contiguous else array.copy(), "")
     return structs.replace(entry, digest=digest, source=ArraySource(lambda: sketch, sketch))

@@ -6,9 +6,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from samerun.core.digest import Summary, summarise
-from samerun.core.dtypes import Array, as_bytes, name_of
-from samerun.core.entry import WEIGHT_KINDS, Entry, Unobserved
+from samerun.core.dtypes import Array, as_bytes, family, name_of
+from samerun.core.entry import TRAINING_KINDS, WEIGHT_KINDS, Entry, Unobserved
 from samerun.core.hashing import content_hash
+from samerun.core.rows import ROW_KINDS, row_width, sketch_rows
 from samerun.recording.budget import Budget
 from samerun.recording.options import Keep
 from samerun.storage import layout
@@ -20,14 +21,15 @@ _INLINE_BYTES = 32
 
 
 class Writer:
-    """Writes steps in parts. Only `summarise` may be called from two threads at once."""
+    """Writes steps in parts. Only `summarise` and `with_rows` may run on two threads at once."""
 
     def __init__(self, home: Path, budget: int) -> None:
         self._home = home
         self.budget = Budget(home / "tensors", budget)
         self.parts = 0
-        self._index, self._sharded = 0, False
+        self._step, self._index, self._sharded = -1, 0, False
         self._summaries: dict[tuple[str, str], Summary] = {}
+        self._rows: dict[tuple[str, str | None, int], Array | None] = {}
         self._entries: list[Entry] = []
         self._wanted: list[tuple[int, str]] = []
         self._sketches = bytearray()
@@ -39,9 +41,18 @@ class Writer:
         summary = self._summaries.get(key)
         if summary is None:
             if len(self._summaries) >= _REMEMBERED_SUMMARIES:
-                self._summaries = {}
+                self._summaries, self._rows = {}, {}
             summary = self._summaries[key] = summarise(array, key[0])
         return summary
+
+    def with_rows(self, summary: Summary, entry: Entry, array: Array | None) -> Summary:
+        """Add the sketch of an activation's rows, for a tensor that will not be kept."""
+        if array is None or entry.kind not in ROW_KINDS or family(entry.dtype or "") != "float":
+            return summary
+        known, key = self._rows, (summary.digest.hash, entry.dtype, row_width(entry.shape))
+        if key not in known:
+            known[key] = sketch_rows(array, summary.digest.peak)
+        return summary._replace(rows=known[key])
 
     def add(
         self, step: int, entry: Entry, array: Array | None, summary: Summary | None, keep: Keep
@@ -49,21 +60,28 @@ class Writer:
         """Add an entry. A tensor comes with its `array`, its `summary`, or both."""
         if summary is None and array is not None:
             summary = self.summarise(array)
-        if summary is not None:
-            digest = summary.digest
-            if array is not None and array.size <= 1 and array.nbytes <= _INLINE_BYTES:
-                entry = replace(entry, digest=digest, inline=array.tobytes())
-            else:
-                sketch = self._add_sketch((digest.hash, entry.dtype), summary.sketch)
-                entry = replace(entry, digest=digest, sketch=sketch)
-                if keep != "nothing":
-                    self._wanted.append((len(self._entries), digest.hash))
-                if keep != "nothing" and array is not None:
-                    weight = entry.kind in WEIGHT_KINDS
-                    self.budget.offer(digest.hash, array, weight=weight, limited=keep == "budget")
+        if summary is not None and array is not None and _is_inline(entry, array):
+            entry = replace(entry, digest=summary.digest, inline=array.tobytes())
+        elif summary is not None:
+            hash, rows = summary.digest.hash, None
+            if keep != "nothing":
+                self._wanted.append((len(self._entries), hash))
+            if keep != "nothing" and array is not None:
+                weight = entry.kind in WEIGHT_KINDS
+                self.budget.offer(hash, array, weight=weight, limited=keep == "budget")
+            if keep == "nothing" or not self.budget.locate(hash):
+                table = self.with_rows(summary, entry, array).rows
+                key = (hash, f"{entry.dtype} {row_width(entry.shape)}")
+                rows = None if table is None else self._add_sketch(key, table)
+            sketch = self._add_sketch((hash, entry.dtype), summary.sketch)
+            entry = replace(entry, digest=summary.digest, sketch=sketch, row_sketch=rows)
         self._entries.append(entry)
         if len(self._entries) >= layout.PART_ENTRIES:
             self.write_part(step, [], ends_step=False)
+
+    def restart(self) -> None:
+        """Make the next part replace its step, which a restored checkpoint runs again."""
+        self._step = -1
 
     def _add_sketch(self, key: tuple[str, str | None], sketch: Array) -> tuple[int, int]:
         if key not in self._sketch_at:
@@ -79,7 +97,9 @@ class Writer:
         self.budget.flush()
         names = {entry.file for entry in self._entries if entry.file}
         files = {name: (tensors / name).stat().st_size for name in sorted(names)}
-        part = layout.Part(self._entries, files, None, unobserved, ends_step)
+        calls = [entry for entry in self._entries if entry.kind not in TRAINING_KINDS]
+        training = [entry for entry in self._entries if entry.kind in TRAINING_KINDS]
+        part = layout.Part(calls, files, None, unobserved, ends_step, training)
         if self._sketch_at:
             part.sketches = f"sketches-{self.parts:06d}.safetensors"
             sketches = {"sketches": np.frombuffer(self._sketches, np.uint8)}
@@ -87,7 +107,12 @@ class Writer:
         if not self._sharded and any(entry.shard for entry in self._entries):
             self._sharded = True
             write_document(self._home / layout.SHARDED, True)
+        self._step, self._index = step, self._index + 1 if step == self._step else 0
         write_document(self._home / "steps" / layout.part_name(self.parts, step, self._index), part)
         self.parts += 1
-        self._index = 0 if ends_step else self._index + 1
         self._entries, self._wanted, self._sketches, self._sketch_at = [], [], bytearray(), {}
+
+
+def _is_inline(entry: Entry, array: Array) -> bool:
+    """Single numbers and an optimizer's samples are kept at every level."""
+    return entry.kind == "optimizer_state" or (array.size <= 1 and array.nbytes <= _INLINE_BYTES)

@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 
 from samerun.comparison.measure import detail
 from samerun.core.dtypes import Array
-from samerun.report.wording import short
+from samerun.core.text import short
 
 # Okabe and Ito's hues. A page swaps each for the CSS variable of its name, so dark mode reaches in.
 COLOURS = {

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from samerun.core.description import ENVIRONMENT, Setup, Table, link_target
+from samerun.core.text import plain
 from samerun.report.setup_text import rows
-from samerun.report.wording import plain
 
 _LINES = 300
 _WIDTH = 2000

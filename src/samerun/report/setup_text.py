@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from samerun.core.description import Setup, Table, link_target
-from samerun.report.wording import plain
+from samerun.core.text import plain
 from samerun.setup.changes import Change
 
 _CHANGES_SHOWN = 4

@@ -1,34 +1,21 @@
 """How numbers and names read in every report."""
 
-import math
 from itertools import takewhile
 
 from samerun.comparison.result import Comparison, Finding, Side, Value
+from samerun.core.entry import HOLE
+from samerun.core.text import plain, short
 
 KINDS = {
     "gradient": "gradient of ",
     "input_gradient": "gradient of ",
     "parameter_gradient": "gradient of ",
+    "optimizer_gradient": "optimizer's gradient of ",
+    "optimizer_state": "optimizer's state for ",
+    "settings": "optimizer's settings for ",
+    "update": "update of ",
+    "recomputed": "recomputed ",
 }
-
-
-def plain(text: str, width: int = 200) -> str:
-    """Make users' text fit for a terminal: no control characters, and no longer than `width`."""
-    if len(text) > width:
-        text = f"{text[: width // 2 - 2]}...{text[-(width // 2 - 1) :]}"
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def short(number: float) -> str:
-    """Give an error or a limit to two digits, as in 8.1e-4."""
-    if not math.isfinite(number) or not number:
-        return "0" if number == 0 else str(number)
-    if 0.01 <= abs(number) < 100:
-        return f"{number:.2g}" if abs(number) < 10 else f"{number:.0f}"
-    mantissa, exponent = f"{number:.1e}".split("e")
-    return f"{mantissa.removesuffix('.0')}e{int(exponent)}"
 
 
 def change(before: Value, after: Value) -> str:
@@ -37,11 +24,6 @@ def change(before: Value, after: Value) -> str:
         digits = next((n for n in range(4, 17) if f"{before:.{n}g}" != f"{after:.{n}g}"), 16) + 1
         return f"{before:.{digits}g} -> {after:.{digits}g}"
     return f"{plain(str(before), 60)} -> {plain(str(after), 60)}"
-
-
-def count(number: int, noun: str, plural: str = "") -> str:
-    """Give "1 step" or "1,200 steps"."""
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
 def size(amount: float) -> str:
@@ -62,7 +44,14 @@ def is_ranked(comparison: Comparison) -> bool:
     """Whether a finding's rank is worth naming. In a gathered run, rank 0 stands for them all."""
     if comparison.gathered:
         return bool((lead := lead_of(comparison)) and lead.rank)
-    return max(comparison.world_sizes.values(), default=1) > 1
+    return max(comparison.world_sizes.values(), default=1) > 1 or bool(comparison.children)
+
+
+def process_name(comparison: Comparison, rank: int) -> str:
+    """Name a rank, as in "rank 3" or "child process 1"."""
+    if rank in comparison.children:
+        return f"child process {comparison.children.index(rank) + 1}"
+    return f"rank {rank}" if max(comparison.world_sizes.values(), default=1) > 1 else "main process"
 
 
 def entry_name(found: Finding) -> str:
@@ -85,13 +74,17 @@ def difference(found: Finding) -> str:
         return "the reference has no tensor to replay here"
     if found.reason == "cut_short":
         return f"the {'candidate' if candidate is None else 'reference'} did not get this far"
+    if found.reason == "horizon":
+        return "past the point where the runs parted"
+    if found.name == HOLE and (side := reference or candidate):
+        return f"not captured ({plain(str(side.value), 120)})"
     if reference is None or candidate is None:
         whole = ", as is all of this step" if found.reason == "no_step" else ""
         return f"only in the {'reference' if candidate is None else 'candidate'}{whole}"
-    if found.reason == "gap":
+    if found.reason == "gap" and reference and candidate:
         gap = reference if reference.dtype is None and reference.value else candidate
         return f"not captured ({plain(str(gap.value), 120)})"
-    if found.reason in ("shape", "dtype", "constant"):
+    if found.reason in ("shape", "dtype", "constant", "tie"):
         hint = _way_out(found) if reference.dtype is candidate.dtype is None else ""
         return f"{' -> '.join(_told_apart(reference, candidate))}{hint}"
     if found.reason == "nonfinite":
@@ -103,11 +96,16 @@ def difference(found: Finding) -> str:
     if found.rel_l2 is None:
         return "other contents"
     error = f"relative error {'about ' if found.estimated else ''}{short(found.rel_l2)}"
-    if found.limit is None:
-        return error
-    if found.rel_l2 <= found.limit < (found.rel_max or 0):
-        error += f", but {short(found.rel_max or 0)} at the worst element"
-    return f"{error} (limit {short(found.limit)})"
+    if (excess := found.excess) is None or excess.measure == "whole":
+        return error if found.limit is None else f"{error} (limit {short(found.limit)})"
+    value, limit = short(excess.value), f"(limit {short(excess.limit)})"
+    if excess.measure == "update":
+        return f"its change is off by {value} of its own size {limit}"
+    if excess.measure == "scale":
+        return f"{error}, of which {value} is a change of scale {limit}"
+    row = "one row" if excess.row is None else f"row {list(excess.row)}"
+    where = {"row": f"in {row}", "row_scale": f"in the scale of {row}"}
+    return f"{error}, but {value} {where.get(excess.measure, 'at the worst element')} {limit}"
 
 
 def _told_apart(reference: Side, candidate: Side) -> list[str]:

@@ -12,11 +12,12 @@ import numpy as np
 from msgspec import structs
 
 from samerun.adapters import nests
+from samerun.adapters.contents import values_in
 from samerun.adapters.registry import adapter_of
 from samerun.core import dtypes
 from samerun.core.digest import summarise
 from samerun.core.dtypes import Array
-from samerun.core.entry import Entry, Kind
+from samerun.core.entry import Coverage, Entry, Kind
 from samerun.core.hashing import content_hash
 from samerun.core.run import Run, Step
 from samerun.storage.capture import capture, own_part, storable
@@ -28,8 +29,10 @@ IN_MEMORY_BYTES = 64 * 2**20
 class ArraySource:
     """The source of one entry whose array is at hand, or is fetched on demand."""
 
-    def __init__(self, fetch: Callable[[], Array], sketch: Array | None = None) -> None:
-        self._fetch, self._sketch = fetch, sketch
+    def __init__(
+        self, fetch: Callable[[], Array], sketch: Array | None = None, rows: Array | None = None
+    ) -> None:
+        self._fetch, self._sketch, self._rows = fetch, sketch, rows
 
     def view(self, entry: Entry) -> Array:
         array = self._fetch()
@@ -42,6 +45,9 @@ class ArraySource:
     def sketch(self, entry: Entry) -> Array:
         assert self._sketch is not None
         return self._sketch
+
+    def row_sketch(self, entry: Entry) -> Array | None:
+        return self._rows
 
 
 def scratch_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -65,7 +71,7 @@ def with_digest(entry: Entry) -> Entry:
     if entry.digest is not None:
         return entry
     array = entry.source.view(entry)
-    digest, sketch = summarise(array, content_hash(array))
+    digest, sketch, _ = summarise(array, content_hash(array))
     return structs.replace(entry, digest=digest, source=ArraySource(lambda: array, sketch))
 
 
@@ -92,7 +98,10 @@ class MemoryRun(Run):
 
     flat = True
 
-    def __init__(self, path: Path, entries: Iterable[Entry], nameless: bool = False) -> None:
+    def __init__(
+        self, path: Path, entries: Iterable[Entry], nameless: bool = False, weights: bool = False
+    ) -> None:
+        self.holds_weights = weights and not nameless
         self.path, self.steps, self.cut_short = path, {0: [0]}, {}
         listed = numbered(entries)
         # An empty nest holds nothing, so it must not pass for a match.
@@ -105,8 +114,11 @@ class MemoryRun(Run):
 
 def nest_run(value: object, label: str) -> MemoryRun:
     """Return a nest of tensors in memory as a run."""
-    entries = (
-        leaf_entry(name or "value", leaf, precision=adapter_of(leaf).lowest_precision(leaf))
-        for name, leaf in nests.leaves("", value)
-    )
-    return MemoryRun(Path(label), entries, nameless=not nests.children(value))
+    entries = []
+    for name, leaf, facts in values_in("", value, read_lazy=True):
+        entry = leaf_entry(name or "value", leaf, precision=adapter_of(leaf).lowest_precision(leaf))
+        entries.append(structs.replace(entry, **facts) if facts else entry)
+    nameless = len(entries) == 1 and not nests.children(value, read_lazy=True)
+    run = MemoryRun(Path(label), entries, nameless)
+    run.coverage = Coverage()
+    return run

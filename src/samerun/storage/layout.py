@@ -9,7 +9,7 @@ from typing import Annotated
 import msgspec
 
 from samerun.adapters.ranks import MAX_RANKS
-from samerun.core.entry import Count, Entry, FileName, Unobserved
+from samerun.core.entry import SAMPLE_ROWS, Count, Entry, FileName, Unobserved
 from samerun.core.errors import FormatError, MissingError
 from samerun.storage.documents import read_json, replacing
 
@@ -21,6 +21,8 @@ ENDING = "end.json"
 SETUP = "setup.json"
 REPLAY = "replay.json"
 RESUME = "resume.json"
+COVERAGE = "coverage.json"
+CHILDREN = "children"
 RANK_FOLDER = re.compile(r"rank-(\d{1,9})")
 PART_FILE = re.compile(r"(\d{8,18})-step(\d{1,18})-(\d{1,9})\.json")
 PART_ENTRIES = 20_000
@@ -44,6 +46,8 @@ class Part(msgspec.Struct, omit_defaults=True):
     sketches: FileName | None = None
     unobserved: list[Unobserved] = []
     ends_step: bool = False
+    training: list[Entry] = []
+    """The entries of the kinds that early releases do not know, and so pass over."""
 
 
 class Start(msgspec.Struct, frozen=True):
@@ -66,6 +70,7 @@ class Ending(msgspec.Struct, omit_defaults=True):
     """What followed `samerun record` and its options, if that made the run."""
     time: float = 0.0
     """Set by the ranks of a job, to be held against their `Start`."""
+    has_coverage: bool = False
 
 
 def flaw_of(entry: Entry) -> str | None:
@@ -84,6 +89,10 @@ def flaw_of(entry: Entry) -> str | None:
         return "is not a number" if kind == "int" and not _HEX.fullmatch(text) else None
     if entry.digest is None or entry.constant or entry.gap is not None:
         return "is a tensor without a digest"
+    if entry.kind == "optimizer_state" and not (
+        len(entry.shape) == 2 and entry.shape[0] == len(SAMPLE_ROWS) + len(entry.labels) - 1 > 2
+    ):
+        return "does not have a row for each label"
     if entry.size > MAX_ELEMENTS or (entry.shard and math.prod(entry.shard.shape) > MAX_ELEMENTS):
         return f"claims more than {MAX_ELEMENTS:,} elements"
     return None

@@ -10,6 +10,7 @@ from samerun.core.run import Run
 from samerun.storage import layout
 from samerun.storage.checkpoints import folder as checkpoints
 from samerun.storage.checkpoints.as_run import CheckpointRun
+from samerun.storage.children import open_with_children
 from samerun.storage.documents import read_json
 from samerun.storage.foreign import archives, dumps, weights
 from samerun.storage.run_folder import RunFolder
@@ -36,7 +37,7 @@ def open_run(path: RunLike) -> Run:
     if path.is_dir():
         if (path / layout.MANIFEST).exists():
             kind = read_json(path / layout.MANIFEST, layout.Manifest).kind
-            return CheckpointRun(path) if kind == checkpoints.KIND else RunFolder(path)
+            return CheckpointRun(path) if kind == checkpoints.KIND else open_with_children(path)
         if found := dumps.find_dumps(path):
             return dumps.DumpFolder(path, found)
         return weights.read_folder(path) or RunFolder(path)

@@ -17,7 +17,7 @@ from samerun.core import dtypes
 from samerun.core.description import Setup, checked
 from samerun.core.digest import sketch_dtype, summarise
 from samerun.core.dtypes import Array
-from samerun.core.entry import Entry
+from samerun.core.entry import Coverage, Entry
 from samerun.core.errors import FormatError
 from samerun.core.run import Run, Step
 from samerun.storage import layout
@@ -71,6 +71,8 @@ class RunFolder(Run):
             self.never_called = tuple(dict.fromkeys([*self.never_called, *ending.never_called]))
             self.command = self.command or tuple(ending.command)
         self.replayed |= (home / layout.REPLAY).exists()
+        if (home / layout.COVERAGE).exists() or (ending and ending.has_coverage):
+            self.coverage = merged(self.coverage, read_document(home / layout.COVERAGE, Coverage))
         self.sharded |= (home / layout.SHARDED).exists()
         self.start = max(self.start, _optional(home / layout.RESUME, int) or 0)
         if (home / layout.SETUP).exists() or (ending and ending.has_setup):
@@ -109,21 +111,35 @@ class RunFolder(Run):
             yield self.read_step(rank, step)
             return
         last = self._read_part(rank, step, names[-1])
+        # A run's final weights follow the part that ended its last step.
+        unobserved = last.unobserved or self._read_part(rank, step, names[-2]).unobserved
         for name in names:
             part = last if name == names[-1] else self._read_part(rank, step, name)
             entries = sorted(part.entries, key=attrgetter("position"))
-            yield Step(entries, last.unobserved, last.ends_step, whole=False)
+            yield Step(entries, unobserved, last.ends_step, whole=False)
 
     def _read_part(self, rank: int, step: int, name: str) -> layout.Part:
         path = self._homes[rank] / "steps" / name
         part = read_document(path, layout.Part)
         source = PartSource(f"{self._homes[rank]}/tensors", part.sketches, self._open)
         source.check_sizes(part.files)
+        part.entries += part.training
         for entry in part.entries:
             if flaw := layout.flaw_of(entry):
                 raise FormatError(f"{path} is damaged: {entry.name[:80]!r} {flaw}")
         part.entries = [replace(e, rank=rank, step=step, source=source) for e in part.entries]
         return part
+
+
+def merged(known: Coverage | None, other: Coverage) -> Coverage:
+    """Return the coverage of two processes of one run."""
+    known = known or other
+    return replace(
+        known,
+        gaps=tuple(dict.fromkeys(known.gaps + other.gaps)),
+        unseen_training=tuple(dict.fromkeys(known.unseen_training + other.unseen_training)),
+        trained=known.trained or other.trained,
+    )
 
 
 def _read_setup(path: Path) -> Setup:
@@ -178,8 +194,15 @@ class PartSource:
         assert entry.dtype is not None
         if entry.inline is not None:
             return summarise(self.view(entry), "").sketch
-        if entry.sketch is None or self.sketches is None:
+        return self._stored(entry, entry.sketch, sketch_dtype(entry.dtype).name)
+
+    def row_sketch(self, entry: Entry) -> Array | None:
+        return self._stored(entry, entry.row_sketch, "float32") if entry.row_sketch else None
+
+    def _stored(self, entry: Entry, place: tuple[int, int] | None, dtype: str) -> Array:
+        if place is None or self.sketches is None:
             raise FormatError(f"{self.folder} is damaged: {entry.name} has no sketch")
-        (start, length), dtype = entry.sketch, sketch_dtype(entry.dtype)
         stored = self.files.get(f"{self.folder}/{self.sketches}").raw("sketches")
-        return dtypes.from_bytes(stored, dtype.name, [length // dtype.itemsize], start, length)
+        return dtypes.from_bytes(
+            stored, dtype, [place[1] // dtypes.by_name(dtype).itemsize], *place
+        )

@@ -13,8 +13,7 @@ import xxhash
 
 from samerun.comparison.compare import compare
 from samerun.core.errors import SamerunError
-from samerun.recording.launcher import watch_on_import
-from samerun.recording.recording import record
+from samerun.recording.recording import record, watch_on_import
 from samerun.storage.documents import swap_folder
 from samerun.storage.new_run import check_vacant
 from samerun.storage.opening import load
@@ -38,7 +37,7 @@ class ReferenceCheck(ExitStack):
         super().__init__()
         self._reference, self._update = reference_path(test_file, name), update
         self._tolerance = {
-            k: options.pop(k) for k in ("exact", "rtol", "atol", "ignore") if k in options
+            k: options.pop(k) for k in ("exact", "rtol", "atol", "ignore", "noise") if k in options
         }
         scratch = self.enter_context(tempfile.TemporaryDirectory(prefix="samerun-"))
         self.recording = self.enter_context(record(scratch, per_rank=False, **options))

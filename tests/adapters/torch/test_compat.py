@@ -12,7 +12,7 @@ import samerun
 from samerun.adapters.torch import compat
 
 SOURCE = Path(samerun.__file__).parent
-NOT_TORCH = {"_make", "_fields", "_replace", "_asdict"}
+NOT_TORCH = {"_make", "_fields", "_replace", "_asdict", "_getframe"}
 
 
 def test_no_other_file_uses_a_private_name_of_torch():

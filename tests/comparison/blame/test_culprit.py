@@ -80,7 +80,7 @@ def test_code_between_children_is_the_root_s_when_forward_is_called_directly(wat
         return watched(Glued(), lambda m: [m.forward(batch(n), factor) for n in (0, second)])
 
     assert blamed(run(1), run(2)) == (0, "", "forward")
-    assert blamed(run(1), run(1, second=2)) == (0, "embed", "input")
+    assert blamed(run(1), run(1, second=2)) == (0, "", "input")
 
 
 def test_bfloat16_weights_times_minus_100(watched):
@@ -128,15 +128,15 @@ class Scale(nn.Module):
         return x * self.factor - self.shift
 
 
-def test_the_culprit_is_where_the_error_jumps(watched):
+def test_the_culprit_is_the_call_that_adds_the_error_and_not_one_that_amplifies_it(watched):
     def run(factor):
         chain = nn.Sequential(Scale(), Scale(factor), *(Scale(2, 1) for _ in range(6)))
         return watched(chain, lambda m: m(1 + batch() * 1e-3))
 
-    result = samerun.compare(run(1), run(1 + 3e-6))
+    amplified = samerun.compare(run(1), run(1 + 1e-6))
 
-    assert (result.first.module, result.culprit.module) == ("3", "1")
-    assert "The error jumps here" in str(result)
+    assert (amplified.verdict, amplified.findings[-1].rel_l2 > 5e-5) == ("close", True)
+    assert blamed(run(1), run(1 + 6e-6)) == (0, "1", "forward")
 
 
 def test_earlier_rounding_is_not_the_culprit(watched):
@@ -176,7 +176,7 @@ def test_digests_do_not_blame_a_bias_that_is_partly_noise(watched):
 
     reference = run(SDPBackend.MATH)
 
-    assert samerun.compare(reference, run(SDPBackend.FLASH_ATTENTION)).verdict == "inconclusive"
+    assert samerun.compare(reference, run(SDPBackend.FLASH_ATTENTION)).verdict == "close"
     assert blamed(reference, run(SDPBackend.FLASH_ATTENTION, 1.1e-3))[::2] == (1, "update")
 
 
@@ -238,27 +238,21 @@ LOSSES = torch.linspace(2.1, 3.3, 7).sqrt()
 
 
 @pytest.mark.parametrize(
-    ("reference", "candidate", "verdict"),
-    [
-        (1e-3, 1.04e-3, "different"),
-        (0.1, 0.104, "different"),
-        (0.5, 0.51, "different"),
-        (1e-3 * 0.9**7.5, 1.04e-3 * 0.9**7.5, "different"),
-        (1000000.0, 1000001.0, "different"),
-        (LOSSES[0].item(), (LOSSES * 1.01)[0].item(), "close"),
-        (sum(LOSSES.tolist()) / 7, sum((LOSSES * 1.01).tolist()) / 7, "close"),
-    ],
+    ("reference", "candidate"),
+    [(1e-3, 1.01e-3), (234 / 256, 233 / 256), (LOSSES[0].item(), (LOSSES * 1.01)[0].item())],
 )
-def test_only_floats_from_tensors_carry_autocast_s_error(watched, reference, candidate, verdict):
-    def run(number):
+def test_a_logged_number_takes_its_limit_from_what_fed_it(watched, reference, candidate):
+    def run(number, autocast):
         def program(model):
-            with torch.autocast("cpu", torch.bfloat16):
+            with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
                 model(batch())
             samerun.log("number", number)
 
         return watched(Net(), program)
 
-    assert samerun.compare(run(reference), run(candidate)).verdict == verdict
+    assert samerun.compare(run(reference, True), run(candidate, True)).verdict == "different"
+    assert samerun.compare(run(reference, False), run(candidate, True)).verdict == "close"
+    assert samerun.compare(run(reference, False), run(2 * candidate, True)).verdict == "different"
 
 
 class Reordered(nn.Linear):
@@ -330,7 +324,7 @@ def test_what_a_set_aside_weight_accounts_for_is_close(watched):
 
     noise = {found.name for found in result.findings if found.reason == "noise"}
     assert result.verdict == "close"
-    assert {"embed.weight", "embed.output"} <= noise
+    assert "embed.weight" in noise
 
 
 @pytest.mark.parametrize("start", [0, 1, 2])

@@ -5,21 +5,22 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from samerun.comparison.measure import kernel
-from samerun.comparison.measure.errors import Bounds, careful
+from samerun.comparison.measure.errors import Bounds
+from samerun.core import native
 from samerun.core.digest import summarise
 
 FLOATS = [np.float32, ml_dtypes.bfloat16, np.float16, np.float64, ml_dtypes.float8_e5m2]
 SPECIAL = [0.0, -0.0, np.nan, np.inf, -np.inf, 1e-40, 6e-8, 3e38, -3e38]
 
 
-@pytest.fixture(params=["numpy", pytest.param("numba", marks=pytest.mark.framework)])
+@pytest.fixture(params=["numpy", "compiled"])
 def backend(request, monkeypatch):
-    scan = None
-    if request.param == "numba":
-        from samerun.comparison.measure.fused import scan
-    monkeypatch.setattr(kernel.accelerator, "scan", scan)
+    assert native.kernels is not None, "the compiled kernel was not built"
+    if request.param == "numpy":
+        monkeypatch.setattr(native, "kernels", None)
 
 
 def oracle(reference, candidate, bounds):
@@ -68,24 +69,22 @@ def test_both_kernels_agree_with_float64(backend, pair, bounds):
         )
 
 
-@pytest.mark.parametrize("cpu", [{}, {"NUMBA_CPU_NAME": "generic"}])
-@pytest.mark.framework
-def test_every_half_precision_value_decodes(python, script, tmp_path, cpu):
-    source = """
-        import numpy as np
-        from samerun.comparison.measure.fused import scan
-
-        values = np.repeat(np.arange(2**16, dtype=np.uint16)[::13], 2048).view(np.float16)
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_every_half_precision_value_decodes(dtype):
+    values = np.arange(2**16, dtype=np.uint16).view(dtype)
+    with np.errstate(invalid="ignore"):
         exact = values.astype(np.float32)
-        rows, exact = np.array(scan(values, exact, 0, 0, 2048)), exact[::2048]
-        finite = np.isfinite(exact)
-        print(rows[finite, 4].any(), np.array_equal(rows[finite, 5], np.abs(exact[finite])))
-        print(np.isin(rows[~finite, 5], [0, np.inf]).all())
-    """
+    numbers = ~np.isnan(exact)
+    code = native.FORMATS[np.dtype(dtype).name]
 
-    done = python(script(source), env={**cpu, "NUMBA_CACHE_DIR": str(tmp_path)})
+    sums, *_ = native.kernels.measure(
+        values[numbers].view(np.uint8), exact[numbers], code, 0, 2, 0, 0
+    )
+    nans, *_ = native.kernels.measure(
+        values[~numbers].view(np.uint8), np.zeros((~numbers).sum(), "f4"), code, 0, 2, 0, 0
+    )
 
-    assert done.stdout == "False True\nTrue\n"
+    assert (sums[4], sums[6], nans[4]) == (0, 0, np.inf)
 
 
 @given(
@@ -112,30 +111,37 @@ def test_extreme_doubles_neither_overflow_nor_underflow(scale):
     assert kernel.measure(r, r * 1.5, Bounds()).rel_l2 == pytest.approx(0.5)
 
 
-@pytest.mark.framework
-def test_numba_loads_only_when_the_work_pays():
-    accelerator = kernel.Accelerator()
-
-    accelerator.expect("float32", 10**6)
-    assert accelerator.scan is None
-    accelerator.expect("float16", 10**9)
-    assert accelerator.scan is not None
-
-
 @given(
-    st.integers(1, 8192), st.sampled_from([-20, -12, 0, 14, 30]), st.sampled_from([1e-7, 1e-3, 9])
+    st.sampled_from([(5, 8), (40, 3, 4), (300, 257), (2, 150_000)]),
+    st.sampled_from(FLOATS[:4]),
+    st.sampled_from([1.0, 1e-3]),
 )
-def test_small_tensors_are_measured_alike_from_their_digests(size, exponent, noise):
-    rng = np.random.default_rng(size)
-    r = (rng.normal(size=size) * 10.0**exponent).astype(np.float32)
-    c = (r * (1 + noise * rng.normal(size=size))).astype(np.float32)
+def test_rows_and_scale_agree_with_float64(backend, shape, dtype, size):
+    rng = np.random.default_rng(0)
+    r = rng.normal(size=shape) * size * rng.uniform(0.1, 3, (shape[0],) + (1,) * (len(shape) - 1))
+    c = r * (1.01 + 0.01 * rng.normal(size=shape))
+    c[1] *= 0.7
+    r, c = r.astype(dtype), c.astype(dtype)
 
-    quick = kernel.measure_small(r, c, *(summarise(side, "").digest for side in (r, c)))
+    rows = kernel.measure(r, c, Bounds()).rows
 
-    assert quick is not None or exponent or np.array_equal(r, c)
-    if quick is not None:
-        assert quick.cosine == pytest.approx((exact := careful(r, c, Bounds())).cosine, abs=1e-5)
-        assert (quick.mismatches, quick.peak) == (exact.mismatches, exact.peak)
-        assert (quick.rel_l2, quick.max_abs) == pytest.approx(
-            (exact.rel_l2, exact.max_abs), 1e-5, 0
-        )
+    r, d = (a.reshape(shape[0], -1) for a in (r.astype("f8"), c.astype("f8") - r.astype("f8")))
+    squares = np.maximum((r * r).sum(1), np.sort((r * r).sum(1))[len(r) // 2])
+    assert rows.worst == pytest.approx(np.sqrt((d * d).sum(1) / squares).max(), rel=1e-4)
+    assert rows.row == ((d * d).sum(1) / squares).argmax()
+    assert rows.rd == pytest.approx(((r * d).sum(1) / squares).sum(), rel=1e-3, abs=1e-5)
+
+
+@given(st.sampled_from([123, 15_616, 15_617, 600_001]), st.sampled_from(FLOATS[:3]), st.booleans())
+def test_both_kernels_give_one_digest(size, dtype, with_nan):
+    array = np.random.default_rng(size).normal(1, 3, size).astype(dtype)
+    array[-1] = np.nan if with_nan else 0
+
+    compiled = summarise(array, "")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native, "kernels", None)
+        plain = summarise(array, "")
+
+    assert compiled.digest.norm == pytest.approx(plain.digest.norm, rel=3e-7)
+    assert replace(compiled.digest, norm=0) == replace(plain.digest, norm=0)
+    assert np.linalg.norm(compiled.sketch - plain.sketch) < 6e-7 * np.linalg.norm(plain.sketch)

@@ -95,7 +95,7 @@ def test_the_command(cli, script):
     cli("record", "-o", "a", script(source), "float32", "1e-5")
     cli("record", "-o", "b", script(source), "bfloat16", "0.02")
     plain = cli("diff", "a", "b").stdout
-    assert plain.startswith("CLOSE")
+    assert "forward pass, in 1 (LayerNorm)" in plain
 
     cli(*plain.split("  samerun ")[1].splitlines()[0].split())
 

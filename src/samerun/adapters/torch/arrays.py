@@ -1,8 +1,9 @@
 """Reading torch tensors as NumPy arrays, bit for bit."""
 
+import re
 import warnings
 from functools import cache
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ DENSE_BYTES = 256 * 2**20
 """A sparse tensor that would be larger than this when dense is kept as indices and values."""
 DEVICES = {"cuda"}
 """The kinds of device whose tensors are copied to the host in the background."""
+_BOUNDARY = "samerun_boundary"
 _GRAPH_NODES = 100_000
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
@@ -115,6 +117,48 @@ def graph_precision(tensor: torch.Tensor, /) -> str | None:
     return found
 
 
+class Operations(NamedTuple):
+    """What autograd shows of the code that made a tensor."""
+
+    precision: str | None
+    meets_model: bool
+    kinked: bool
+
+
+@cache
+def _has_kink(node: str) -> bool:
+    """Whether a node's gradient jumps as its input passes a threshold, or hides such a node."""
+    kinks = "relu|selu|threshold|hard|clamp|abs|(?<!soft)max|min|where|l1|topk|sort|copyslices"
+    return re.search(f"{kinks}|compiled", node.lower()) is not None
+
+
+def since_boundary(tensor: torch.Tensor, *, mark: bool) -> Operations:
+    """Follow a tensor's graph back to the module boundaries that fed it.
+
+    With `mark`, the tensor becomes a boundary itself.
+    """
+    start: Any = tensor.grad_fn
+    if start is None:
+        return Operations(None, isinstance(tensor, torch.nn.Parameter), False)
+    found, met, kinked, seen, pending = None, False, False, {start}, [start]
+    while pending and len(seen) < _GRAPH_NODES:
+        node = pending.pop()
+        for output in compat.node_outputs(node):
+            found = coarser(found, dtype_name(output.dtype))
+        if _BOUNDARY in node.metadata or isinstance(
+            getattr(node, "variable", 0), torch.nn.Parameter
+        ):
+            met = True
+            continue
+        kinked = kinked or _has_kink(type(node).__name__)
+        fresh = {child for child, _ in node.next_functions if child is not None} - seen
+        seen |= fresh
+        pending += fresh
+    if mark:
+        start.metadata[_BOUNDARY] = True
+    return Operations(found, met or bool(pending), kinked)
+
+
 def from_numpy(array: NDArray[Any], device: str) -> torch.Tensor:
     """Return a tensor that shares the array's memory or, where that device exists, is on it."""
     dtype = getattr(torch, array.dtype.name)
@@ -164,6 +208,9 @@ class TorchTensors(ArrayAdapter):
         with unnoticed():
             return shards.local_part(value)
 
+    def is_independent(self, value: Any) -> bool:
+        return bool(value.requires_grad) and not since_boundary(value, mark=False).meets_model
+
     def device_outline(self, value: Any) -> NDArray[Any] | None:
         return outline(value) if can_transfer(value) else None
 
@@ -180,6 +227,11 @@ class Distributions(ArrayAdapter):
         return [
             (k, v) for k, v in vars(value).items() if isinstance(v, kinds) and k[0] != "_"
         ] or None
+
+    def labels(self, value: Any) -> list[tuple[str, Any]]:
+        # A Normal and a Laplace hold the same tensors, and so do two transforms of one.
+        parts = [value, *vars(value).get("transforms", ())]
+        return [("__class__", " ".join(type(part).__name__ for part in parts))]
 
 
 ADAPTERS = [TorchTensors(), Distributions()]

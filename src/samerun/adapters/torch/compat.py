@@ -3,6 +3,7 @@
 tests/adapters/torch/test_compat.py checks each against the installed torch.
 """
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from operator import attrgetter, methodcaller
@@ -128,7 +129,12 @@ def has_compiled_forward(module: nn.Module) -> bool:
 
 def is_made_by_torch(module: nn.Module) -> bool:
     """Whether it is a graph of the compiler's, or one of DataParallel's short-lived copies."""
-    return hasattr(module, "compile_subgraph_reason") or getattr(module, "_is_replica", False)
+    graph = isinstance(module, torch.fx.GraphModule)
+    return (
+        (graph and _inside_compiled_code())
+        or hasattr(module, "compile_subgraph_reason")
+        or getattr(module, "_is_replica", False)
+    )
 
 
 def module_hooks(module: nn.Module) -> Iterator[tuple[str, list[Any]]]:
@@ -169,3 +175,29 @@ def fsdp_parameters(module: Any) -> dict[tuple[int, str], Any]:
             strict=True,
         )
     }
+
+
+set_compiler_callback = eval_frame.set_eval_frame
+"""With None, keeps the compiler away from code that runs between two graphs."""
+
+
+def loss_scale(scaler: Any) -> torch.Tensor | None:
+    """Return a GradScaler's scale. `get_scale` would wait for the device."""
+    scale: torch.Tensor | None = scaler._scale
+    return scale
+
+
+def _inside_compiled_code() -> bool:
+    """The graphs that AOTAutograd makes carry no mark, so only their callers tell."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(f.f_globals.get("__name__", "").startswith("torch._functorch._aot") for f in frames)
+
+
+def is_module_call(function: Any) -> bool:
+    """Whether this is what `module.compile()` hands to the compiler."""
+    return getattr(function, "__func__", None) is nn.Module._call_impl
+
+
+def default_store() -> Any:
+    """Return the key-value store that the ranks met through. It has no public getter."""
+    return torch.distributed.distributed_c10d._get_default_store()

@@ -14,6 +14,6 @@ def forbids_graph_breaks() -> bool:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def between_graphs(function: Callable[..., None], *arguments: object) -> None:
+def between_graphs(function: Callable[..., object], *arguments: object) -> object:
     """Break the graph and call `function`, keeping the compiler out of all that it calls."""
-    function(*arguments)
+    return function(*arguments)

@@ -7,6 +7,9 @@ from msgspec import Struct
 from samerun.core.entry import Entry
 from samerun.core.run import Step
 
+RESCALED = "*"
+"""Marks the hash of a tensor that has been multiplied by a number, and so has other bytes."""
+
 
 class Match(NamedTuple):
     """What the two runs hold for one rank in one step, before their entries are paired."""
@@ -23,6 +26,10 @@ class Pair(Struct, frozen=True, gc=False):
     candidate: Entry | None
     entry: Entry
     position: int
+    ignored: bool = False
+    """It was left out by the user, and only tells how much error it passes on."""
+    rescaled: float = 1.0
+    """What the candidate's gradient was multiplied by, to have the reference's loss scale."""
 
 
 class Alignment(NamedTuple):
@@ -32,3 +39,13 @@ class Alignment(NamedTuple):
     reference: Step
     candidate: Step
     pairs: list[Pair]
+    left_out: tuple[str, ...] = ()
+    """Sentences on what was not paired, and is no difference."""
+
+
+def content_of(reference: Entry, candidate: Entry) -> object:
+    """Return what two pairs share if they hold the same tensors, or None without digests."""
+    if reference.digest is None or candidate.digest is None:
+        return None
+    hashes = reference.digest.hash, candidate.digest.hash
+    return *hashes, reference.dtype, candidate.dtype, reference.shape, candidate.shape

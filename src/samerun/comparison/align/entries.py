@@ -23,8 +23,9 @@ def align_by_name(match: Match, ignore: Globs) -> Alignment:
 
     An entry of the candidate alone follows the entry that came before it in the candidate.
     """
-    ours = [entry for entry in match.reference.entries if entry.name not in ignore]
-    theirs = {identity(e): e for e in match.candidate.entries if e.name not in ignore}
+    ours = [e for e in match.reference.entries if _is_needed(e, ignore)]
+    theirs = {identity(e): e for e in match.candidate.entries if _is_needed(e, ignore)}
+    _order_by_path(ours, theirs)
     in_order = list(theirs.values())
     pairs = [
         Pair(entry, theirs.pop(identity(entry), None), entry, entry.position) for entry in ours
@@ -38,7 +39,38 @@ def align_by_name(match: Match, ignore: Globs) -> Alignment:
             if identity(entry) in theirs:
                 pairs.append(Pair(None, entry, entry, position))
         pairs.sort(key=lambda pair: pair.position)
+    if ignore:
+        pairs = [
+            structs.replace(pair, ignored=True) if ignored else pair
+            for pair in pairs
+            if not (ignored := pair.entry.name in ignore) or (pair.reference and pair.candidate)
+        ]
     return Alignment(*match, pairs)
+
+
+def _is_needed(entry: Entry, ignore: Globs) -> bool:
+    """An ignored tensor of a model still feeds the entries after it."""
+    feeds = entry.dtype is not None and (entry.model is not None or entry.kind == "loss_scale")
+    return feeds or entry.name not in ignore
+
+
+def _order_by_path(ours: list[Entry], theirs: dict[Identity, Entry]) -> None:
+    """Where different keys give one name, give the candidate's entries the calls of the
+    reference's entries with the same keys."""
+    names = {identity(e)[:3] for e in (*ours, *theirs.values()) if e.path and e.call}
+    names |= {identity(e)[:3] for e in ours if e.path and (*identity(e)[:3], e.call + 1) in theirs}
+    groups: dict[object, tuple[list[Entry], list[Entry]]] = {name: ([], []) for name in names}
+    for side, entries in enumerate((ours, theirs.values()) if names else ()):
+        for entry in entries:
+            if identity(entry)[:3] in groups:
+                groups[identity(entry)[:3]][side].append(entry)
+    for group in groups.values():
+        one, other = (sorted(side, key=lambda e: e.path or "") for side in group)
+        if [e.path for e in one] == [e.path for e in other] and {e.call for e in one} == {
+            e.call for e in other
+        }:
+            for own, entry in zip(one, other, strict=True):
+                theirs[identity(own)] = structs.replace(entry, call=own.call)
 
 
 def _pair_renamed_arguments(pairs: list[Pair], left: dict[Identity, Entry]) -> None:

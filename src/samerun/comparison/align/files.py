@@ -47,7 +47,9 @@ class _FirstStep(RunView):
             (),
             (),
         )
-        self.steps = {rank: [0] for rank in run.steps}
+        self.steps, self.coverage = {r: [0] for r in run.steps if r not in run.children}, None
+        logged = (e for s in self._steps.values() for e in s.entries if e.kind == "value")
+        self.holds_weights = not any(entry.name in self._names for entry in logged)
         self.later_steps = max(0, len(numbers) - 1)
         self.cut_short = {r: why for r, why in run.cut_short.items() if not self._steps[r].finished}
 

@@ -43,7 +43,8 @@ class _Ranks:
         """What each rank's first outermost call was given."""
         for rank, step in steps.items():
             for entry in step.entries:
-                self.entries[identity(entry)][rank] = entry
+                if not (rank and entry.kind in ("optimizer_state", "loss_scale", "recomputed")):
+                    self.entries[identity(entry)][rank] = entry
             first = takewhile(lambda entry: entry.kind != "output", step.entries)
             if data := [e for e in first if e.kind == "input" and e.caller is None and e.shape]:
                 self.data[rank] = data

@@ -124,7 +124,11 @@ class RenamedRun(RunView):
             for field in ("name", "module", "caller")
             if (path := getattr(entry, field)) is not None
         }
-        renamed, parts = structs.replace(entry, **paths), entry.name.split(".")
+        tied = tuple(map(self._renamed, entry.tied))
+        renamed, parts = structs.replace(entry, tied=tied, **paths), entry.name.split(".")
+        if entry.kind == "optimizer_state":  # its sample is of other elements once axes move
+            moved = any(r.axes and r.stars(parts) is not None for r in self._rules)
+            return structs.replace(renamed, labels=("", *entry.labels[1:])) if moved else renamed
         fitting = (
             r
             for r in self._rules
@@ -141,8 +145,8 @@ class RenamedRun(RunView):
             shape, offset = (
                 tuple(side[axis] for axis in axes) for side in (shard.shape, shard.offset)
             )
-            moved = structs.replace(shard, shape=shape, offset=offset)
-            renamed = structs.replace(renamed, shard=moved)
+            placed = structs.replace(shard, shape=shape, offset=offset)
+            renamed = structs.replace(renamed, shard=placed)
         permuted = with_array(renamed, entry.source.view(entry).transpose(axes), digest=None)
         return permuted if entry.digest is None else with_digest(permuted)
 

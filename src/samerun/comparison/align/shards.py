@@ -76,7 +76,7 @@ def combined(
         fill(array := scratch_array(shape, dtypes.by_name(parts[0].dtype or "")))
         return array
 
-    digest, sketch = summarise(array := make(), content_hash(array))
+    digest, sketch, _ = summarise(array := make(), content_hash(array))
     return structs.replace(
         parts[0],
         shape=shape,

@@ -9,13 +9,16 @@ from typing import Any
 
 from msgspec import structs
 
-from samerun.comparison.align.alignment import Match
-from samerun.comparison.align.entries import Identity, identity
+from samerun.comparison.align.alignment import Alignment, Match
+from samerun.comparison.align.early_runs import as_seen_early
+from samerun.comparison.align.entries import Identity, align_by_name, identity
 from samerun.comparison.align.files import align_runs
 from samerun.comparison.align.gather import gather
 from samerun.comparison.align.rename import RenamedRun, Renames, read_renames
 from samerun.comparison.align.shards import content, made_whole, place
+from samerun.comparison.align.training import align_training
 from samerun.core.entry import Entry
+from samerun.core.globs import Globs
 from samerun.core.run import Run, Step
 from samerun.storage.opening import RunLike, open_run
 
@@ -43,6 +46,17 @@ class StepPairing:
             {s for run in self.runs for ss in run.steps.values() for s in ss if s >= start}
         )
 
+    def align(self, match: Match, ignore: Globs) -> Alignment:
+        """Pair the entries of a step that `read` or `stretches` gave."""
+        rank, reference, candidate = match
+        ours, theirs = (run.coverage is not None for run in self.runs)
+        if ours and not theirs:
+            reference = as_seen_early(reference, candidate)
+        elif theirs and not ours:
+            candidate = as_seen_early(candidate, reference)
+        aligned = align_by_name(Match(rank, reference, candidate), ignore)
+        return align_training(aligned, self.runs[0].never_called + self.runs[1].never_called)
+
     def stretches(self, step: int) -> Iterator[list[Match]]:
         """Yield one of `steps`: whole or, if it is very long, a stretch at a time."""
         if self.gathered or self.across_ranks or any(run.sharded or run.flat for run in self.runs):
@@ -53,14 +67,20 @@ class StepPairing:
             yield list(filter(None, matches))
 
     def _ranks(self, step: int) -> list[int]:
-        return sorted({r for run in self.runs for r in run.steps if run.has_step(r, step)})
+        ranks = {r for run in self.runs for r in run.steps if run.has_step(r, step)}
+        early = any(run.coverage is None for run in self.runs)  # those recorded no children
+        return sorted(ranks.difference(*(run.children for run in self.runs if early)))
 
     def read(self, step: int) -> list[Match]:
         """Read one of `steps` whole."""
         if self.gathered:
             return gather(
                 *(
-                    {r: _read(run, r, step) for r in {0: 0, **run.steps, **run.cut_short}}
+                    {
+                        r: _read(run, r, step)
+                        for r in {0: 0, **run.steps, **run.cut_short}
+                        if r not in run.children
+                    }
                     for run in self.runs
                 )
             )
@@ -88,22 +108,24 @@ class Replicas(StepPairing):
     def read(self, step: int) -> list[Match]:
         run = self.runs[0]
         holders: dict[object, list[Entry]] = defaultdict(list)
-        for rank in run.steps:
+        ranks = [rank for rank in run.steps if rank not in run.children]
+        for rank in ranks:
             for entry in _read(run, rank, step).entries:
-                if entry.kind == "parameter" and not entry.buffer:
+                # The last step's update shows in no later step.
+                last = entry.kind == "update" and step == self.steps[-1]
+                if (entry.kind == "parameter" or last) and not entry.buffer:
                     holders[identity(entry), place(entry)].append(entry)
         # After the last update, one rank often evaluates or saves by itself.
         absent = [
             r
-            for r in run.steps
+            for r in ranks
             if not run.has_step(r, step) and (step != self.steps[-1] or r in run.cut_short)
         ]
         # Ranks that agree must not vouch for one whose weights pair with nobody's.
         if paired := {e.rank for entries in holders.values() if entries[1:] for e in entries}:
             absent += {entries[0].rank for entries in holders.values()} - paired
         matches = {
-            rank: Match(rank, Step(), Step(finished=rank not in absent))
-            for rank in sorted(run.steps)
+            rank: Match(rank, Step(), Step(finished=rank not in absent)) for rank in sorted(ranks)
         }
         for entries in holders.values():
             votes = Counter(map(content, entries))

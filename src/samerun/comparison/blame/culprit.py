@@ -5,12 +5,20 @@ from __future__ import annotations
 import math
 from collections import Counter
 from dataclasses import dataclass
-from itertools import takewhile
 
-from samerun.comparison.policy.limits import LIMITS, default_limit, precision_of, unit_roundoff
 from samerun.comparison.policy.outcome import Outcome
-from samerun.comparison.result import STATUSES, Cause, Culprit, Finding
-from samerun.core.precision import mantissa_bits
+from samerun.comparison.policy.updates import other_settings
+from samerun.comparison.result import DIFFERENCES, STATUSES, Cause, Culprit, CulpritReason
+from samerun.core.entry import LATER_WEIGHT_KINDS, TRAINING_KINDS, WEIGHT_VALUE_KINDS, Entry
+
+_OPTIMIZER_REASONS: dict[str, CulpritReason] = {
+    "settings": "settings",
+    "optimizer_gradient": "gradient",
+    "skipped": "gradient",
+    "optimizer_state": "state",
+    "update": "rule",
+}
+_LARGEST = {"float16": 65504.0, "bfloat16": 3.39e38, "float32": 3.4e38}
 
 
 @dataclass
@@ -27,48 +35,51 @@ class _Suspect:
     pair: Outcome
     step: list[Outcome]
     before: dict[str, int]
-    updated: bool
-    jump: float = 0.0
+    seen_before: bool = False
+    """For a weight: it has been compared before, or training has begun."""
 
 
 class Blame:
-    """Reads judged pairs in execution order.
+    """Reads outcomes in execution order.
 
-    The culprit is the first entry of a watched model that differs, unless the error made a larger
-    jump earlier, below the tolerance. Missing and extra entries count only if no number differs.
+    Each has been judged by what it adds, so the culprit is the first that differs. Missing and
+    extra calls count only if no number differs.
     """
 
-    def __init__(self, replayed: bool = False, trained: bool = False) -> None:
-        self._replayed = replayed
+    def __init__(self, replayed: bool, trained: bool, knows_optimizers: bool) -> None:
+        self._replayed, self._trained, self._knows_optimizers = replayed, trained, knows_optimizers
         self.faults: dict[tuple[str, str], Culprit] = {}
         """In a replay, where each module stands alone: every module that differs."""
         self.counts: Counter[str] = Counter(dict.fromkeys(STATUSES, 0))
-        self._level = 0.0
-        self._noisy = False
-        self._onset: _Suspect | None = None
-        self._steepest: _Suspect | None = None
+        self.training: Counter[str] = Counter()
+        """Entries of `Run.training` that agree, which `counts` leaves out."""
         self._origin: _Suspect | None = None
         self._structure: _Suspect | None = None
         self._padded: _Suspect | None = None
         self._first: _Suspect | None = None
+        self._doubts: dict[object, _Suspect] = {}
         self._seen: set[tuple[str | None, str]] = set()
-        self._trained = trained
 
     def read(self, pairs: list[Outcome]) -> None:
         """Take in one step."""
         for pair in pairs:
-            if pair.finding is not None and self._origin is None:
-                self._weigh(pair, pair.finding, pairs)
-            if self._replayed and pair.status == "different" and pair.entry.model is not None:
-                fault = _culprit(_Suspect(pair, pairs, {}, False))
-                self.faults.setdefault((fault.model, fault.module), fault)
-            self.counts[pair.status] += 1
-        for pair in pairs if self._origin is None else ():
             entry = pair.entry
-            if entry.kind == "parameter":
-                self._seen.add((entry.model, entry.name))
-            elif entry.kind == "parameter_gradient":
-                self._trained = True
+            if self._origin is None:
+                if pair.finding is not None and pair.finding.status != "close":
+                    self._weigh(pair, pairs)
+                if entry.kind in WEIGHT_VALUE_KINDS:
+                    self._seen.add((entry.model, entry.name))
+                elif entry.kind in ("parameter_gradient", "loss"):
+                    self._trained = True
+            alone = (
+                self._replayed and pair.status == "different" and entry.kind not in TRAINING_KINDS
+            )
+            if alone and (fault := self._culprit(_Suspect(pair, pairs, {}))):
+                self.faults.setdefault((fault.model, fault.module), fault)
+            if pair.status in ("identical", "close") and entry.kind in TRAINING_KINDS:
+                self.training[pair.status] += 1
+            else:
+                self.counts[pair.status] += 1
 
     def lead(self) -> Lead | None:
         """Return the culprit's entry or, without a culprit, the first difference."""
@@ -77,104 +88,164 @@ class Blame:
         # A logged number that differs is a number too, and structure must not stand in for it.
         if suspect is None or (numeric is None and self.counts["different"]):
             return Lead(self._first.pair, self._first.before, None) if self._first else None
-        return Lead(suspect.pair, suspect.before, _culprit(suspect))
+        return Lead(suspect.pair, suspect.before, self._culprit(suspect))
 
-    def _weigh(self, pair: Outcome, found: Finding, step: list[Outcome]) -> None:
-        entry = pair.entry
-
-        def suspect(jump: float = 0.0) -> _Suspect:
-            # Any model's gradients count: an average or a target network has none of its own.
-            moves = entry.buffer or self._trained
-            updated = moves and (entry.model, entry.name) in self._seen
-            return _Suspect(pair, step, dict(self.counts), updated, jump)
-
-        if self._first is None and found.status in ("different", "missing", "extra"):
-            self._first = suspect()
-        if found.reason == "noise" and entry.kind == "parameter":
-            # What follows such a weight may rise to the limit without any fault.
-            self._noisy, self._level = True, max(self._level, found.limit or 0.0)
-        if entry.model is None or found.reason in ("noise", "gap", "cut_short", "no_step"):
+    def _weigh(self, pair: Outcome, step: list[Outcome]) -> None:
+        entry, found = pair.entry, pair.finding
+        assert found is not None
+        site = entry.rank, entry.kind, entry.model, entry.name
+        doubtful = found.reason == "near_limit" and found.excess and len(self._doubts) < 16
+        if found.status not in DIFFERENCES and not doubtful:
             return
+        # Any model's gradients count: an average or a target network has none of its own.
+        known = (entry.model, entry.name) in self._seen
+        moved = (known and entry.buffer) or (
+            self._trained and (known or entry.kind in LATER_WEIGHT_KINDS)
+        )
+        suspect = _Suspect(pair, step, dict(self.counts), moved)
+        if doubtful:
+            self._doubts.setdefault(site, suspect)
+            return
+        self._first = self._first or suspect
+        if entry.kind == "value" or found.reason == "no_step":
+            return
+        if entry.kind == "loss":  # a weight that no model holds shows only at its optimizer
+            lone = (
+                p for p in step if p.entry.kind == "optimizer_weight" and p.status == "different"
+            )
+            first = next((p for p in lone if (p.entry.model, p.entry.name) not in self._seen), None)
+            suspect = _Suspect(first, step, suspect.before) if first else suspect
         if found.reason == "padding":  # it must not hide a fault at the real positions
-            self._padded = self._padded or suspect()
-            return
-        if pair.reference is None or pair.candidate is None:
-            self._structure = self._structure or suspect()
-            return
-        precision = precision_of(pair.reference, pair.candidate)
-        rounding = unit_roundoff(precision)
-        error = found.rel_l2 if found.rel_l2 is not None else math.inf
-        # One wrong element hardly moves the L2 error, and rounding gives it a few times that.
-        error = max(error, (found.rel_max or 0.0) / 4)
-        jump = error / max(self._level, rounding) if precision else math.inf
-        self._level = max(self._level, error)
-        if self._onset is None and error and pair.reference.dtype == pair.candidate.dtype:
-            self._onset = suspect()
-        if self._steepest is None or jump > self._steepest.jump:
-            self._steepest = suspect(jump)
-        if found.status == "different":
-            decisive = math.sqrt(default_limit(precision, "output") / rounding)
-            if self._replayed:
-                self._origin = suspect()
-            elif found.limit is None:  # the user's own rule says what counts
-                self._origin = self._steepest if self._steepest.jump >= decisive else suspect()
-            elif self._steepest.jump >= decisive or self._onset is None or _mixed(self._onset):
-                self._origin = self._steepest
-            elif self._noisy and jump >= LIMITS.abrupt:
-                self._origin = suspect()
-            else:  # it grew smoothly from the first bit that differed
-                self._origin = self._onset
+            self._padded = self._padded or suspect
+        elif found.status == "different" or entry.kind in TRAINING_KINDS:
+            # A fault that was first too small to be sure of started there.
+            self._origin = self._doubts.get(site, suspect)
+        else:
+            self._structure = self._structure or suspect
 
+    def _culprit(self, suspect: _Suspect) -> Culprit | None:
+        pair = suspect.pair
+        entry, found = pair.entry, pair.finding
+        assert found is not None
+        ranks = [p for p in suspect.step if p.entry.rank == entry.rank]
+        model = entry.model or _trained_model(ranks, pair)
+        if model is None or entry.kind == "value":
+            return None
+        own = [p for p in ranks if p.entry.model == model]
+        module, cause, reason = self._locate(suspect, own)
+        inputs = [p for p in own if p.entry.kind == "input" and p.entry.module == module]
+        if entry.kind == "output":
+            inputs = [p for p in inputs if p.entry.call == entry.call]
+        weights = [p for p in own if p.entry.kind == "parameter" and p.entry.module == module]
+        r, c = (side and side.random for side in (pair.reference, pair.candidate))
+        if cause == "forward" and _overflows(pair, inputs):
+            reason = "overflow"
+        elif cause == "forward" and r and c and r != c:
+            reason = "random"
+        types = {p.entry.module: p.entry.module_type for p in own}
+        # An update shows in the step after the one that made it.
+        step = entry.step + (cause == "update" and entry.kind != "parameter")
+        return Culprit(
+            step, entry.rank, model, module, cause, types.get(module), found, _worst(inputs),
+            _worst(weights), reason, (bool(r), bool(c)),
+        )  # fmt: skip
 
-def _mixed(suspect: _Suspect) -> bool:
-    """Whether the runs compute in different dtypes here, so that they part at once anyway."""
-    reference, candidate = suspect.pair.reference, suspect.pair.candidate
-    return bool(reference and candidate and reference.precision != candidate.precision)
-
-
-def _culprit(suspect: _Suspect) -> Culprit:
-    entry, found = suspect.pair.entry, suspect.pair.finding
-    assert found is not None and entry.model is not None and entry.module is not None
-    own = [p for p in suspect.step if (p.entry.rank, p.entry.model) == (entry.rank, entry.model)]
-    types = {p.entry.module: p.entry.module_type for p in own}
-    module = entry.module
-    cause: Cause
-    if found.status in ("missing", "extra"):
-        cause = "structure"
-    elif entry.kind == "parameter":
-        cause = "update" if suspect.updated else "parameter"
-    elif entry.kind == "input" and entry.caller is None:
-        parent = _bypassed_parent(suspect.pair, own)
-        cause, module = ("input", module) if parent is None else ("forward", parent)
-    else:
-        cause = "forward" if entry.kind in ("input", "output") else "backward"
-        if entry.kind in ("input", "gradient") and entry.caller is not None:
-            module = entry.caller  # the code between two children is their parent's
-        elif entry.kind == "parameter_gradient":
+    def _locate(
+        self, suspect: _Suspect, own: list[Outcome]
+    ) -> tuple[str, Cause, CulpritReason | None]:
+        pair = suspect.pair
+        entry, module = pair.entry, pair.entry.module or ""
+        kind, found = entry.kind, pair.finding
+        same = [p for p in own if p.entry.name == entry.name]
+        kinds = {p.entry.kind for p in same}
+        if (
+            kind == "optimizer_gradient"
+            and "parameter_gradient" not in kinds
+            and not _is_scaled(pair)
+        ):
+            return module, "backward", None
+        if kind in _OPTIMIZER_REASONS:
+            return module, "update", _optimizer_reason(kind, same)
+        if kind == "parameter" or kind in LATER_WEIGHT_KINDS:
+            if found and found.reason == "tie":
+                return module, "parameter", "tie"
+            if kind == "parameter" and pair.status in ("missing", "extra"):
+                return module, "structure", None
+            # An optimizer's first look at a weight shows how it started.
+            started = (
+                kind == "optimizer_weight"
+                and "parameter" not in kinds
+                and not (entry.step or entry.call)
+            )
+            if started or not suspect.seen_before:
+                return module, "parameter", None
+            return module, "update", "outside" if self._knows_optimizers else None
+        if pair.status in ("missing", "extra"):
+            return module, "structure", None
+        if kind == "recomputed":
+            return module, "backward", "recompute"
+        if kind == "loss" or (kind == "gradient" and entry.caller is None):
+            return module, "backward", "loss"
+        if kind == "input" and entry.caller is None:
+            return module, "input", None
+        if kind in ("input", "gradient"):
+            module = entry.caller or ""  # the code between two children is their parent's
+        elif kind == "parameter_gradient":
             module = _nearest_observed(module, own)
-    inputs = [p for p in own if p.entry.kind == "input" and p.entry.module == module]
-    if entry.kind == "output":
-        inputs = [pair for pair in inputs if pair.entry.call == entry.call]
-    weights = [p for p in own if p.entry.kind == "parameter" and p.entry.module == module]
-    return Culprit(
-        entry.step, entry.rank, entry.model, module, cause, types.get(module), found,
-        _worst(inputs), _worst(weights),
-    )  # fmt: skip
+        return module, "forward" if kind in ("input", "output") else "backward", None
 
 
-def _bypassed_parent(pair: Outcome, pairs: list[Outcome]) -> str | None:
-    """Return the module whose code made this input, if its own call went unseen, as in
-    `model.forward(x)`. What its first child gets, and ids and masks, are taken for data."""
-    entry = pair.entry
-    if not entry.module or not entry.shape or mantissa_bits(entry.dtype) is None:
-        return None
-    earlier = (p.entry for p in takewhile(lambda p: p is not pair, pairs))
-    called = [e.module or "" for e in earlier if e.kind == "output" and e.caller is None]
-    if not called or not called[-1] or entry.module == called[0]:
-        return None
-    parents = (path.split(".")[:-1] for path in (called[-1], entry.module))
-    shared = takewhile(lambda parts: parts[0] == parts[1], zip(*parents, strict=False))
-    return ".".join(part for part, _ in shared)
+def _trained_model(pairs: list[Outcome], pair: Outcome) -> str | None:
+    """Return the model behind a loss: the first whose weights it gives gradients."""
+    weights = (p.entry for p in pairs if p.position > pair.position)
+    later = (e.model for e in weights if e.kind in ("parameter_gradient", "optimizer_gradient"))
+    return next(later, None) or next((p.entry.model for p in pairs if p.entry.model), None)
+
+
+def _optimizer_reason(kind: str, same: list[Outcome]) -> CulpritReason:
+    """A change that differs is the rule's, unless its inputs differ in what only one run has."""
+    for pair in same if kind == "update" else ():
+        r, c = pair.reference, pair.candidate
+        if r and c and r.kind == "settings" and other_settings(r, c):
+            return "settings"
+        if r and c and r.kind == "optimizer_state" and r.labels[1:] != c.labels[1:]:
+            return "state"
+    return _OPTIMIZER_REASONS[kind]
+
+
+def _is_scaled(pair: Outcome) -> bool:
+    """Where backward's own result was not seen, a constant factor points at clipping."""
+    return bool(
+        pair.finding and (pair.finding.scale is not None or pair.finding.reason == "constant")
+    )
+
+
+def _overflows(pair: Outcome, inputs: list[Outcome]) -> bool:
+    """Whether one run's finite inputs gave a result beyond its dtype's range."""
+    found, sides = pair.finding, (pair.reference, pair.candidate)
+    if not (found and found.reason == "nonfinite" and sides[0] and sides[1]):
+        return False
+    for own, value in enumerate(side and side.value for side in (found.reference, found.candidate)):
+        given: list[Entry | None] = [
+            (p.reference, p.candidate)[own] for p in inputs if p is not pair
+        ]
+        entry, other = sides[own], sides[1 - own]
+        if not (
+            entry
+            and other
+            and entry.digest
+            and other.digest
+            and entry.digest.nonfinite > other.digest.nonfinite
+        ):
+            continue
+        if not any(e and e.digest and e.digest.nonfinite and e.digest.peak for e in given):
+            largest = _LARGEST.get(entry.computed_in or entry.dtype or "", math.inf)
+            return (
+                value in (math.inf, -math.inf)
+                or other.digest.peak > largest / 2
+                or (largest < 1e5 and other.dtype != entry.dtype)
+            )
+    return False
 
 
 def _nearest_observed(module: str, pairs: list[Outcome]) -> str:

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from samerun.comparison.measure import kernel
-from samerun.comparison.measure.errors import Bounds, exact_floats
+from samerun.comparison.measure.errors import Bounds
 from samerun.comparison.policy.limits import default_limit, precision_of
 from samerun.comparison.policy.outcome import Outcome
 from samerun.comparison.result import Hint
@@ -17,7 +17,11 @@ _MAX_AXES = 5
 
 def find_hint(pair: Outcome) -> Hint | None:
     """Return what would make the candidate's tensor match, if anything simple would."""
-    reference, candidate = pair.reference, pair.candidate
+    reference, candidate, found = pair.reference, pair.candidate, pair.finding
+    if found and found.scale is not None and found.kind != "update":
+        return Hint(factor=found.scale)
+    if pair.entry.kind == "optimizer_state":
+        return None
     if not (
         reference and candidate and reference.full and candidate.full and pair.status == "different"
     ):
@@ -38,10 +42,4 @@ def find_hint(pair: Outcome) -> Hint | None:
     for axes in itertools.islice(itertools.permutations(range(c.ndim)), 1, None):
         if tuple(c.shape[axis] for axis in axes) == r.shape and matches(c.transpose(axes)):
             return Hint(axes=axes)
-    if r.shape == c.shape:
-        found = kernel.measure(r, c, Bounds())
-        if abs(found.cosine) > 0.99 and found.error < np.inf:
-            factor = found.candidate_norm / found.reference_norm / found.cosine
-            if matches(exact_floats(c) / factor):
-                return Hint(factor=factor)
     return None

@@ -17,6 +17,19 @@ class Bounds(NamedTuple):
     rtol: float = 0.0
 
 
+class RowErrors(NamedTuple):
+    """Errors row by row, each over its row's norm or, for a small row, over the median one."""
+
+    worst: float = 0.0
+    row: int = 0
+    scaled: float = 0.0
+    """The largest change of scale in a row whose error is mostly that."""
+    dd: float = 0.0
+    rr: float = 0.0
+    rd: float = 0.0
+    """The rows' sums of error², reference² and their product. Each row has one vote."""
+
+
 class Errors(Struct, gc=False):
     """Norms leave out NaNs and infinities; one that is not matched makes the error infinite."""
 
@@ -30,6 +43,7 @@ class Errors(Struct, gc=False):
     """The largest error among the mismatches or, if there are none, among all elements."""
     index: int = 0
     mismatches: int = 0
+    rows: RowErrors = RowErrors()
 
     @property
     def rel_l2(self) -> float:
@@ -70,6 +84,11 @@ def merge(parts: Sequence[Errors]) -> Errors:
         worst.max_abs,
         worst.index,
         sum(part.mismatches for part in parts),
+        RowErrors(
+            *max(part.rows[:2] for part in parts),
+            max(part.rows.scaled for part in parts),
+            *map(sum, zip(*(part.rows[3:] for part in parts), strict=True)),
+        ),
     )
 
 

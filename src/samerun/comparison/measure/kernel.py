@@ -1,65 +1,33 @@
-"""Measuring two arrays in one pass, a cache-sized block at a time.
+"""Measuring two arrays in one pass, a chunk of whole rows at a time.
 
-Blocks are summed in single precision, by NumPy or by numba. A block whose sums may have overflowed
-or underflowed, that holds an unmatched NaN, or that has an element at the edge of the bounds, is
-measured again by `careful`. So speed never decides a result.
+Chunks are summed in single precision, by the compiled kernel or by NumPy. What may have overflowed
+or underflowed, holds an unmatched NaN, or has an element at the edge of the bounds, is measured
+again by `careful`. So speed never decides a result.
 """
 
 import math
-import threading
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import lru_cache, partial
-from typing import Any
 
 import numpy as np
 
-from samerun.comparison.measure.errors import Bounds, Errors, careful, merge
+from samerun.comparison.measure.errors import Bounds, Errors, RowErrors, careful, merge
+from samerun.core import native
 from samerun.core.dtypes import Array, family, name_of, widen
-from samerun.core.entry import Digest
+from samerun.core.rows import row_blocks, row_floor, row_width
 from samerun.storage.tensor_files import release
 
 BLOCK = 2**16
-CHUNK = 64 * BLOCK
+CHUNK = 32 * BLOCK
+_CHUNK_ROWS = range(16, 2**15)
 _ROW = 8192
 _RESIDENT_BYTES = 128 * 2**20
 """The pages of a larger tensor are given back as it is read."""
 _MARGIN = 1 - 1e-6
-_NUMBA_LOAD_SECONDS = 0.4
-_SECONDS_SAVED_PER_ELEMENT = {"float32": 1e-9, "bfloat16": 1.5e-9, "float16": 3e-9}
 
 Sums = tuple[float, float, float, float, float, float, float]
 """A block's sums of d², r², c² and rc, its largest |d| and |r|, and its count of suspects."""
-Mapper = Callable[[Callable[[int], list[Errors]], Iterable[int]], Iterable[list[Errors]]]
-
-
-class Accelerator:
-    """Loads numba once the time that NumPy has cost, and is about to, would have paid for it."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._forgone = 0.0
-        self.scan: Callable[..., Any] | None = None
-
-    def choose(self, fused: bool) -> None:
-        """Use numba, if it is installed, or NumPy, whatever has been done so far."""
-        self.scan = None
-        if fused:
-            with suppress(ImportError, RuntimeError):  # not installed, or nowhere to cache
-                from samerun.comparison.measure.fused import scan
-
-                self.scan = scan
-
-    def expect(self, dtype: str, elements: int) -> None:
-        """Announce work that is about to be done."""
-        with self._lock:
-            self._forgone += elements * _SECONDS_SAVED_PER_ELEMENT.get(dtype, 0.0)
-            if self._forgone >= _NUMBA_LOAD_SECONDS:
-                self._forgone = -math.inf
-                self.choose(True)
-
-
-accelerator = Accelerator()
+Mapper = Callable[[Callable[[int], Errors], Iterable[int]], Iterable[Errors]]
 
 
 def measure(
@@ -73,63 +41,78 @@ def measure(
 
     `mapper` spreads chunks over threads. Elements at or below `blank` in both count as zero.
     """
-    r, c = reference.reshape(-1), candidate.reshape(-1)
+    r, c, width = reference.reshape(-1), candidate.reshape(-1), row_width(reference.shape)
     if not r.size:
         return Errors()
     if r.size <= BLOCK:
-        return _numpy_block(r, c, bounds, blank)
-    chunks = mapper(partial(_chunk, r, c, bounds, blank), range(0, r.size, CHUNK))
-    total = merge([block for chunk in chunks for block in chunk])
-    # The fused pass names only the block of the worst element.
-    start = total.index - total.index % BLOCK
-    worst = _numpy_block(r[start : start + BLOCK], c[start : start + BLOCK], bounds, blank)
-    total.index, total.max_abs = start + worst.index, worst.max_abs
-    return total
+        return _chunk(r, c, bounds, blank, width, r.size, 0)
+    count, length = r.size // width, CHUNK
+    if count > 1:
+        most = min(max(CHUNK // width, _CHUNK_ROWS.start), _CHUNK_ROWS.stop)
+        length = width * -(-count // -(-count // most))  # of even sizes, as each has its own median
+    return merge(
+        [*mapper(partial(_chunk, r, c, bounds, blank, width, length), range(0, r.size, length))]
+    )
 
 
-def measure_small(reference: Array, candidate: Array, one: Digest, other: Digest) -> Errors | None:
-    """Measure two small float32 arrays against no bounds, taking their sizes from their digests.
-    That spares half the calls, which are most of the cost. Return None for any other arrays."""
-    peak = one.peak
-    plain = reference.dtype == candidate.dtype == np.float32 and 0 < reference.size <= _ROW
-    if (
-        not plain
-        or one.nonfinite
-        or other.nonfinite
-        or not (1e-15 < peak < 1e15 and 1e-15 < other.peak < 1e15)
-    ):
-        return None
-    r, c = reference.ravel(), candidate.ravel()
-    gaps = np.abs(c - r)
-    index = int(gaps.argmax())
-    worst = abs(c.item(index) - r.item(index))
-    if not (1e-15 < worst < 1e15 and one.norm and other.norm):
-        return None
-    cosine = float(r.dot(c)) / one.norm / other.norm
-    error, unequal = math.sqrt(gaps.dot(gaps)), int(np.count_nonzero(gaps.view(np.int32)))
-    return Errors(error, one.norm, other.norm, cosine, peak, worst, index, unequal)
-
-
-def _chunk(r: Array, c: Array, bounds: Bounds, blank: float | None, start: int) -> list[Errors]:
+def _chunk(
+    r: Array, c: Array, bounds: Bounds, blank: float | None, width: int, length: int, start: int
+) -> Errors:
     large = r.nbytes > _RESIDENT_BYTES
-    r, c = r[start : start + CHUNK], c[start : start + CHUNK]
-    rows, scan = None, accelerator.scan
-    fusable = {name_of(r.dtype), name_of(c.dtype)} <= _SECONDS_SAVED_PER_ELEMENT.keys()
-    if scan is not None and fusable and blank is None and r.flags.aligned and c.flags.aligned:
-        rows = scan(r, c, *_screen(bounds), BLOCK)
-    blocks = []
-    for number, offset in enumerate(range(0, r.size, BLOCK)):
-        block = _trusted(rows[number], bounds, 1e15) if rows is not None else None
-        if block is None:
-            block = _numpy_block(
-                r[offset : offset + BLOCK], c[offset : offset + BLOCK], bounds, blank
-            )
-        block.index += start + offset
-        blocks.append(block)
+    if length < r.size:
+        r, c = r[start : start + length], c[start : start + length]
+    width = min(width, r.size)
+    found = _compiled(r, c, bounds, width) if blank is None else None
+    if found is None:
+        blocks = []
+        for at in range(0, r.size, BLOCK):
+            blocks.append(_numpy_block(r[at : at + BLOCK], c[at : at + BLOCK], bounds, blank))
+            blocks[-1].index += at
+        found = merge(blocks)
+        if family(name_of(r.dtype)) == "float" and 0 < found.max_abs < math.inf and found.peak:
+            found.rows = _numpy_rows(r.reshape(-1, width), c.reshape(-1, width), found.peak, blank)
+    if start:
+        found.index += start
+        found.rows = found.rows._replace(row=found.rows.row + start // width)
     if large:
         release(r)
         release(c)
-    return blocks
+    return found
+
+
+def _compiled(r: Array, c: Array, bounds: Bounds, width: int) -> Errors | None:
+    one, other = native.FORMATS.get(name_of(r.dtype)), native.FORMATS.get(name_of(c.dtype))
+    if None in (native.kernels, one, other) or not (r.flags.aligned and c.flags.aligned):
+        return None
+    words = r.view(np.uint8), c.view(np.uint8)
+    sums, index, rows = native.kernels.measure(*words, one, other, width, *_screen(bounds))
+    if (found := _trusted(sums, bounds, 1e15)) is not None and found.max_abs:
+        found.index, found.rows = index, RowErrors(*rows)
+        found.max_abs = abs(float(c[index]) - float(r[index]))
+    return found
+
+
+def _numpy_rows(reference: Array, candidate: Array, peak: float, blank: float | None) -> RowErrors:
+    dd, rr, rd = np.zeros((3, len(reference)))
+    with np.errstate(all="ignore"):
+        for block in row_blocks(*reference.shape):
+            r, c = widen(reference[block]), widen(candidate[block])
+            if blank is not None or not np.isfinite(r).all():
+                kept = np.isfinite(r) & ~((r <= (blank or -np.inf)) & (c <= (blank or -np.inf)))
+                r, c = np.where(kept, r, 0), np.where(kept, c, 0)
+            if not 1e-15 < peak < 1e15:
+                r, c = r.astype(np.float64) / peak, c.astype(np.float64) / peak
+            d = c - r
+            for sums, one, other in ((dd, d, d), (rr, r, r), (rd, r, d)):
+                sums[block[0]] += np.einsum("ij,ij->i", one, other)
+        if not (floor := row_floor(rr)):
+            return RowErrors()
+        scaled, weights = 2 * rd * rd > dd * rr, 1 / np.maximum(rr, floor)
+        dd, rr, rd = dd * weights, rr * weights, rd * weights
+        largest = float(np.abs(rd).max(where=scaled, initial=0))
+        return RowErrors(
+            math.sqrt(dd.max()), int(dd.argmax()), largest, *(float(s.sum()) for s in (dd, rr, rd))
+        )
 
 
 @lru_cache(maxsize=16)

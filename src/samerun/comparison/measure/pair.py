@@ -6,11 +6,12 @@ import math
 from functools import lru_cache
 from typing import Any
 
+from samerun.comparison.align.alignment import RESCALED
 from samerun.comparison.align.files import align_types
 from samerun.comparison.measure import kernel
 from samerun.comparison.measure.errors import Bounds, Errors, exact_floats
 from samerun.comparison.measure.masks import MASK_BELOW, MASK_OVER_REST
-from samerun.comparison.measure.measurement import Measurement
+from samerun.comparison.measure.measurement import Figures, Measurement
 from samerun.comparison.measure.sketches import estimate
 from samerun.comparison.result import Reason, Side, Value
 from samerun.core.dtypes import Array, as_bytes, family, widen
@@ -66,21 +67,18 @@ def _tensors(
             return None
         assert reference.digest and candidate.digest
         finite = reference.digest.nonfinite_hash == candidate.digest.nonfinite_hash
-        guess = estimate(reference, candidate)
-        return _unmeasured(
-            "values" if finite else "nonfinite", reference, candidate, estimate=guess
-        )
+        figures, guess = estimate(reference, candidate)
+        reason: Reason = "values" if finite else "nonfinite"
+        return _unmeasured(reason, reference, candidate, figures=figures, estimate=guess)
     r, c = reference.source.view(reference), candidate.source.view(candidate)
     one, other = reference.digest, candidate.digest
-    if not (one and other) and r.dtype == c.dtype and _first_other_bits(r, c) is None:
+    hashed = one and other and RESCALED not in other.hash
+    if not hashed and r.dtype == c.dtype and _first_other_bits(r, c) is None:
         return None
     if kind == "opaque":
         found, index = Errors(), _first_other_bits(r, c)
     else:
-        quick = (
-            kernel.measure_small(r, c, one, other) if one and other and not any(bounds) else None
-        )
-        found = quick or kernel.measure(r, c, bounds, mapper)
+        found = kernel.measure(r, c, bounds, mapper)
         index = found.index if found.max_abs or r.dtype != c.dtype else _first_other_bits(r, c)
     if index is None:
         raise FormatError(f"{reference.name} at step {reference.step} does not match its hash")
@@ -120,7 +118,7 @@ def _measured(
         index, within = divmod(index, length or 1)
         position.append(within)
     at = interned(tuple(position[::-1])) if r.size else None
-    return Measurement(reason, before, after, found, at, None, unmasked)
+    return Measurement(reason, before, after, Figures.of(found), found, at, None, unmasked)
 
 
 def _first_other_bits(r: Array, c: Array) -> int | None:

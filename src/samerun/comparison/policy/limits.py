@@ -1,13 +1,11 @@
-"""How much error counts as rounding. docs/tolerances.md gives the calibration."""
+"""How much error counts as rounding. docs/tolerances.md states the rule and its calibration."""
 
 import math
 from dataclasses import dataclass
 from functools import cache, cached_property
 from numbers import Real
+from typing import NamedTuple
 
-import numpy as np
-
-from samerun.comparison.align.files import align_types
 from samerun.comparison.measure.errors import Bounds
 from samerun.core.entry import GRADIENT_KINDS, Entry
 from samerun.core.errors import UsageError
@@ -16,26 +14,73 @@ from samerun.core.precision import coarser, mantissa_bits
 
 @dataclass(frozen=True)
 class Limits:
-    """Every constant that decides whether an error is rounding."""
+    """Every constant that decides whether an error is rounding. A rounding is half an epsilon."""
 
-    # By mantissa bits: the limit for values, and for gradients, which cancel more.
+    # What a call may add to the error that it was given.
+    roundings = 3  # an innermost module: its input, its weights and its result are each rounded
+    parent_roundings = 8  # code between children, such as attention, is many operations
+    backward = 2  # times as many for a gradient, which has the forward pass's roundings too
+    sums = 160  # roundings of the float32 or float64 that long sums are kept in: 1e-5
+    wide_sums = 50  # times as many in float64, where libraries cut more corners: 1e-12
+    gradient_sums = 5  # times as many for a gradient, whose terms cancel
+    weight_gradient_sums = 9  # and for a weight's, which is a sum over the whole batch
+    number_roundings = 8  # of float32, for a Python float that was logged beside a model
+    row = 2  # the worst of many rows strays this much further than the whole
+    # What a call may make of the error that it was given.
+    gain = 4
+    weight_gain = 2  # a weight's error lies along its gradients, so along the data
+    # A change of scale, which rounding does not make.
+    scale_roundings = 1  # except by a rounded constant
+    scale_sums = 64  # or by a norm that was summed in another order
+    scale_share = 0.4  # of the error, at the least
+    scale_sigmas = 6  # and this far beyond what random errors would give
+    scale_elements = 32  # too few to tell below this
+    row_scale_gain = 2  # what a call may make of one row's error, as a change of that row's scale
+    # Where the rule cannot tell.
+    doubt = 2  # up to this many times its limit, an error is neither cleared nor blamed
+    drift = 0.1  # once a model's output is this far off, the runs have parted
+    flips = 50  # times the scores' relative error: the share of discrete choices that may flip
+    few_flips = 2  # and so many in any case
+    kink_elements = 8  # gradients that a kink may flip, beyond twice the forward error's share
+    # Noise runs.
+    over_noise = 4  # an error within this many times a noise run's is rounding
+    most_widening = 100  # but no limit grows more than this many times
+    # Weight updates.
+    update_floor = 1e-4  # of a step's own size: square roots and quotients in another order
+    update_roundings = 6  # of the weight, which a step rounds two or three times
+    step_doubt = 8  # Adam moves an element by a whole step times its gradient's relative error
+    update_look = 0.01  # below this share of a step, no single elements are looked at
+    update_size = 0.5  # rounding cannot make a whole step this much longer or shorter
+    setting = 1.2e-7  # a learning rate that is kept in a float32 tensor
+    # Digests. The estimate of an error came to 0.29 to 1.61 of the truth.
+    sketch_under = 3.5
+    sketch_over = 2.0
+    direct = 1.1  # a small tensor is its own sketch, in float32
+    # Where nothing says what fed a value. By mantissa bits: for values, and for gradients.
     flat = ((52, 1e-12, 1e-11), (23, 1e-5, 5e-5), (10, 1e-2, 3e-2), (7, 5e-2, 0.2), (0, 0.25, 0.25))
-    long_sum = 9e-5  # a float32 parameter gradient, whose terms a compiler may reorder
-    long_sum_element = 3  # how much further its worst element may stray
-    over_measured = 3.0  # in a replay: this many times the rounding that was measured
-    replay_roundings = (3.5, 5.0)  # and at least these, for a value and a gradient
-    replay_element = 4  # how much further a single element may stray there
-    sketch_margin = 2.0  # an estimate within this factor of its limit is too near to call
-    direct_margin = 1.1  # the same for a tensor that is its own sketch
-    noise_roundings = 16  # a gradient is noise below this many roundings of the terms of its sum
-    noise_share = 0.02  # and never above this share of them, however low the precision
-    noise_memory = 4  # how many gradients an optimizer's moments are taken to remember
-    most_carried = 5e-4  # weights further apart excuse no more, so drift cannot excuse itself
-    carried_gain = (1.5, 4)  # what a value and a gradient may make of such weights' error
-    abrupt = 4  # after noise, an error that grows this many times in one entry is the culprit
+    stored_roundings = 2  # weights in a file: no arithmetic lies between, only a cast
+    # A replay measures each site's rounding.
+    over_measured = 3.0
+    replay_roundings = (3.5, 5.0)  # the least for a value and for a gradient
+    replay_row = 4
 
 
 LIMITS = Limits()
+
+
+class Limit(NamedTuple):
+    """What one pair is allowed, by each measure. `natural` is a norm that stands in for the
+    reference's where that is smaller, as for a sum whose terms cancel."""
+
+    whole: float
+    row: float = math.inf
+    element: float = math.inf
+    scale: float = math.inf
+    row_scale: float = math.inf
+    natural: float = 0.0
+    doubt: float = 1.0
+    rounding: float = 0.0
+    """The size of error that rounding accounts for, beside a change of scale."""
 
 
 @dataclass(frozen=True)
@@ -68,43 +113,27 @@ class Tolerance:
 
 
 def precision_of(reference: Entry, candidate: Entry) -> str | None:
-    """Return the coarsest float format that fed either entry; None for integers."""
-    found = _coarsest(reference.dtype, candidate.dtype, reference.precision, candidate.precision)
-    one, other = _number(reference), _number(candidate)
-    if one is None or other is None:
-        return found
-    both_float32 = _fits_float32(one) and _fits_float32(other)
-    if one.is_integer() and other.is_integer():  # counts, unless float32 has no fractions left
-        return "float32" if both_float32 and abs(one) >= 2**23 else "float64"
-    if found == "float64":
-        return "float32" if both_float32 and reference.kind == "value" else found
-    measured = found != "float32" and _from_tensors(one) and _from_tensors(other)
-    return found if measured else "float32"
+    """Return the lowest float precision that fed either entry; None for integers."""
+    if reference.untyped or candidate.untyped:  # JSON's numbers are held to float32
+        typed = [e.dtype for e in (reference, candidate) if not e.untyped]
+        return _lowest(*typed) or "float32"
+    return _lowest(reference.dtype, candidate.dtype, reference.precision, candidate.precision)
 
 
-def _number(entry: Entry) -> float | None:
-    """Return the value of a Python float that was logged or passed to a module."""
-    single = entry.kind in ("value", "input") and not entry.shape and entry.dtype == "float64"
-    return float(entry.source.view(entry)) if single and entry.full else None
+def own_precision(reference: Entry, candidate: Entry) -> str | None:
+    """Return the lowest precision in the code that made either entry. A run that does not say has
+    only the lowest so far."""
+    r, c = reference, candidate
+    return _lowest(r.dtype, c.dtype, r.computed_in or r.precision, c.computed_in or c.precision)
 
 
-def _fits_float32(number: float) -> bool:
-    """Whether `.item()` could have given this for a float32 tensor, or a coarser one."""
-    return abs(number) < 3e38 and float(np.float32(number)) == number
-
-
-def _from_tensors(number: float) -> bool:
-    """Whether this is a result of `.item()`, or a sum or mean of up to about a thousand."""
-    if _fits_float32(number) or not math.isfinite(number):
-        return True
-    # Times the count, a mean gives a sum that fits 35 bits. A ratio such as 0.1 fits far fewer.
-    sums = np.frexp(math.frexp(number)[0] * np.arange(1, 1024, 2))[0] * 2.0**35
-    whole = np.round(sums[np.abs(sums - np.round(sums)) <= 2.0**-17])
-    return bool(whole.size and whole[0] % 2**23)
+def stored_precision(reference: Entry, candidate: Entry) -> str | None:
+    """Return the lower of two entries' dtypes."""
+    return _lowest(reference.dtype, candidate.dtype)
 
 
 @cache
-def _coarsest(*dtypes: str | None) -> str | None:
+def _lowest(*dtypes: str | None) -> str | None:
     found = None
     for dtype in dtypes:
         found = coarser(found, dtype)
@@ -112,51 +141,49 @@ def _coarsest(*dtypes: str | None) -> str | None:
 
 
 @cache
-def default_limit(precision: str | None, kind: str) -> float:
-    """Return the relative error allowed over the whole tensor."""
+def unit_roundoff(precision: str | None) -> float:
+    """Return the relative error of rounding once, which is 0 for integers."""
     bits = mantissa_bits(precision)
-    if bits is None:
-        return 0.0
-    if (bits, kind) == (23, "parameter_gradient"):  # a long sum, which a compiler may reorder
-        return LIMITS.long_sum
-    return next(row for row in LIMITS.flat if row[0] <= bits)[1 + (kind in GRADIENT_KINDS)]
+    return 0.0 if bits is None else 0.5 ** (min(bits, 52) + 1)
 
 
-def worst_element_limit(precision: str | None, kind: str) -> float:
-    """Return what the worst element is allowed, relative to the largest."""
-    long_sum = (mantissa_bits(precision), kind) == (23, "parameter_gradient")
-    return default_limit(precision, kind) * (LIMITS.long_sum_element if long_sum else 1)
+def sum_roundoff(unit: float) -> float:
+    """Return the rounding of the accumulator that sums are kept in, for a given unit roundoff."""
+    single = unit_roundoff("float32")
+    return single if unit >= single else unit * LIMITS.wide_sums
 
 
 @cache
-def unit_roundoff(precision: str | None) -> float:
-    """Return the relative error of rounding once."""
-    return 0.5 ** ((mantissa_bits(precision) or 52) + 1)
+def default_limit(precision: str | None, kind: str) -> float:
+    """Return the relative error allowed where nothing says what fed a value."""
+    bits = mantissa_bits(precision)
+    if bits is None:
+        return 0.0
+    return next(row for row in LIMITS.flat if row[0] <= bits)[1 + (kind in GRADIENT_KINDS)]
 
 
-def replay_limit(reference: Entry, candidate: Entry) -> float | None:
-    """Return the L2 error allowed at a replayed site, from the rounding that was measured there."""
+@cache
+def flat_limit(precision: str | None, kind: str) -> Limit:
+    """Return `default_limit` for the whole tensor, for each row and for each element."""
+    limit = default_limit(precision, kind)
+    row = math.inf if kind in GRADIENT_KINDS else limit
+    return Limit(limit, row, limit, rounding=limit)
+
+
+@cache
+def stored_limit(precision: str | None) -> Limit:
+    """Return the limit for weights that were only stored."""
+    limit = LIMITS.stored_roundings * unit_roundoff(precision)
+    return Limit(limit, limit, limit, rounding=limit)
+
+
+def replay_limit(reference: Entry, candidate: Entry) -> float:
+    """Return the error allowed at a replayed site, from the rounding that was measured there."""
     measured = reference.rounding if candidate.rounding is None else candidate.rounding
-    if measured is None:
-        return None
     precision = precision_of(reference, candidate)
-    if reference.kind == "parameter_gradient":
-        # A sum over the whole batch, which some kernels keep in the coarse dtype. That error is
-        # the same in the trial, so the trial does not show it.
-        return max(LIMITS.over_measured * measured, default_limit(precision, reference.kind))
-    once = unit_roundoff(precision)
-    return max(
-        LIMITS.over_measured * measured,
-        LIMITS.replay_roundings[reference.kind in GRADIENT_KINDS] * once,
-    )
-
-
-def limits_for(reference: Entry, candidate: Entry) -> tuple[float, float]:
-    """Return the relative error that two float tensors may have: as a whole, and in one element."""
-    precision = precision_of(reference, candidate)
-    if reference.untyped or candidate.untyped:
-        precision = precision_of(*align_types(reference, candidate))
-    worst = worst_element_limit(precision, reference.kind)
-    if (site := replay_limit(reference, candidate)) is not None:
-        return site, max(worst, LIMITS.replay_element * site)
-    return default_limit(precision, reference.kind), worst
+    # Some kernels sum a weight's gradient in the low precision. That error is the same in the
+    # trial, so the trial does not show it.
+    least = default_limit(precision, reference.kind)
+    if measured is not None and reference.kind != "parameter_gradient":
+        least = LIMITS.replay_roundings[reference.kind in GRADIENT_KINDS] * unit_roundoff(precision)
+    return max(LIMITS.over_measured * (measured or 0.0), least)

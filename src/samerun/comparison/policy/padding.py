@@ -2,7 +2,7 @@
 
 from samerun.comparison.measure import kernel
 from samerun.comparison.measure.errors import merge
-from samerun.comparison.policy.limits import Tolerance
+from samerun.comparison.policy.limits import LIMITS, Tolerance
 from samerun.comparison.policy.outcome import Outcome
 from samerun.core.dtypes import Array
 
@@ -33,13 +33,20 @@ def mark_padding(pairs: list[Outcome], rule: Tolerance, masks: Masks) -> None:
             continue
         known = masks.get(entry.model, [])
         real = known[min(entry.call, len(known) - 1)] if known else None
-        if real is None or real.all() or not real.any() or entry.shape[:2] != real.shape:
+        if real is None or real.all() or not real.any() or entry.shape[:1] != real.shape[:1]:
+            continue
+        # A cache keeps its heads before its positions.
+        axis = 2 if entry.holder and entry.shape[2:3] == real.shape[1:] else 1
+        if entry.shape[axis : axis + 1] != real.shape[1:]:
             continue
         assert pair.reference is not None and pair.candidate is not None
-        r, c = (side.source.view(side) for side in (pair.reference, pair.candidate))
+        r, c = (
+            side.source.view(side).swapaxes(1, axis) for side in (pair.reference, pair.candidate)
+        )
         samples = [
             kernel.measure(r[n][keep], c[n][keep], rule.bounds) for n, keep in enumerate(real)
         ]
         rest = merge(samples)
-        if rest.within(found.limit) if found.limit is not None else not rest.mismatches:
+        most = found.limit and found.limit * LIMITS.row * LIMITS.row
+        if rest.within(found.limit, most) if found.limit is not None else not rest.mismatches:
             pairs[at] = pair.revised(reason="padding")

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from samerun.comparison.policy.outcome import Outcome
-from samerun.core.entry import Entry
+from samerun.core.entry import TRAINING_KINDS, Entry
 from samerun.core.run import Step
+from samerun.core.text import plain
 
 
 class BlindSpots:
@@ -29,15 +30,59 @@ class BlindSpots:
         reason = self._reasons.get((entry.model or "", entry.name))
         if reason == "inner_gradient" and entry.kind in ("gradient", "input_gradient"):
             return True
+        if self._reasons.get((entry.model or "", "")) == "compiled":  # inside a compiled function
+            return True
         return entry.caller is not None and (reason in ("none", "not_data") or self.skipped(entry))
 
 
-def observed(pairs: list[Outcome], reference: Step, candidate: Step) -> Iterator[Outcome]:
-    """Drop the judged pairs that may not sway the verdict, as one run could not see them."""
+def observed(
+    pairs: list[Outcome], reference: Step, candidate: Step, left_out: dict[str, None]
+) -> list[Outcome]:
+    """Drop the outcomes that may not sway the verdict, as one run could not see them. Say in
+    `left_out` what goes unchecked by that."""
+    if not any(pair.finding for pair in pairs):
+        return pairs
+    results = [p for p in pairs if p.finding and p.entry.kind == "output" and not p.entry.caller]
+    pairs = list(_in_both_recordings(pairs, left_out))
+    if not (reference.unobserved or candidate.unobserved):
+        return pairs
+    kept = list(_seen_by_both(pairs, reference, candidate))
+    ends = ("output", "value", "loss", "parameter_gradient", "update")
+    if results and not any(p.entry.kind in ends for p in kept):  # weights alone are no pass
+        kept.append(results[-1].revised(status="unchecked", reason="gap"))
+    return kept
+
+
+def _in_both_recordings(pairs: list[Outcome], left_out: dict[str, None]) -> Iterator[Outcome]:
+    """A method's result, or an object such as a cache, may exist in one program only."""
+
+    def place(entry: Entry) -> object:
+        method = entry.name.removeprefix(entry.module or "").lstrip(".").partition(".")[0]
+        return entry.kind, entry.model, entry.module, entry.holder or method
+
+    shared = {place(p.entry) for p in pairs if p.entry.extended and p.reference and p.candidate}
+    for pair in pairs:
+        entry = pair.entry
+        alone = (
+            entry.extended and not (pair.reference and pair.candidate) and entry.kind != "parameter"
+        )
+        inner = entry.holder is not None and entry.caller is not None
+        if alone and (inner or place(entry) not in shared) and pair.status != "unchecked":
+            side = "reference" if pair.reference else "candidate"
+            what = f"a {entry.holder}" if entry.holder else f"a direct call of {entry.module_type}"
+            left_out[f"Values of {plain(what)}, which only the {side} has."] = None
+        else:
+            yield pair
+
+
+def _seen_by_both(pairs: list[Outcome], reference: Step, candidate: Step) -> Iterator[Outcome]:
     ours, theirs = BlindSpots(reference), BlindSpots(candidate)
     in_use = {(p.entry.model, p.entry.name) for p in pairs if p.entry.kind == "parameter_gradient"}
     moved = {p.entry.model for p in pairs if p.entry.kind == "output" and p.finding}
     with_outputs = {p.entry.model for p in pairs if p.entry.kind == "output"}
+    weighed = {
+        p.entry.model for p in pairs if p.entry.kind == "parameter" and p.reference and p.candidate
+    }
     for pair in pairs:
         entry = pair.entry
         if pair.finding is None:
@@ -55,9 +100,15 @@ def observed(pairs: list[Outcome], reference: Step, candidate: Step) -> Iterator
                 and entry.model in with_outputs
                 and entry.model not in moved
             )
-            if not (idle and unmoved and (entry.model, entry.name) not in in_use):
+            lacking = theirs if pair.reference else ours
+            unseen = (
+                not (pair.reference and pair.candidate)
+                and lacking.reason(entry) == "compiled"
+                and entry.model not in weighed
+            )
+            if not (unseen or (idle and unmoved and (entry.model, entry.name) not in in_use)):
                 yield pair
-        elif pair.reference and pair.candidate:
+        elif (pair.reference and pair.candidate) or entry.kind in TRAINING_KINDS:
             yield pair
         else:
             having, lacking = (ours, theirs) if pair.reference else (theirs, ours)

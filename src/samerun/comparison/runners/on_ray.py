@@ -10,11 +10,10 @@ from typing import Any
 
 from samerun.adapters.ray_cluster import connect
 from samerun.comparison.align.alignment import Alignment, Pair
-from samerun.comparison.measure import kernel
 from samerun.comparison.measure.errors import Bounds
 from samerun.comparison.measure.measurement import Measurement
-from samerun.comparison.measure.pair import is_identical, measure
-from samerun.comparison.runners.local import Measured, is_heavy
+from samerun.comparison.measure.pair import measure
+from samerun.comparison.runners.local import Measured, to_measure
 from samerun.core.entry import Entry
 from samerun.core.errors import SamerunError
 from samerun.storage.run_folder import PartSource
@@ -56,8 +55,7 @@ def measured_on_ray(
             ahead.append((number, aligned, []))
             for alignment in aligned:
                 for batch in _batches(alignment.pairs):
-                    fused = kernel.accelerator.scan is not None
-                    task = remote.remote(list(batch.values()), bounds, fused)
+                    task = remote.remote(list(batch.values()), bounds)
                     ahead[-1][2].append((task, list(batch)))
             tasks, entries = tasks + len(ahead[-1][2]), entries + _size(aligned)
             while ahead and (tasks > most_tasks or entries > _ENTRIES_AHEAD or not ahead[0][2]):
@@ -89,12 +87,10 @@ def _size(aligned: list[Alignment]) -> int:
 def _batches(pairs: list[Pair]) -> Iterator[dict[int, tuple[Entry, Entry]]]:
     """Yield the pairs that hashes do not settle and that a worker can read, by their `id`."""
     batch, elements = {}, 0
-    for pair in pairs:
+    for pair in (pairs[places[0]] for places in to_measure(pairs).values()):
         r, c = pair.reference, pair.candidate
-        if not (r and c) or is_identical(r, c) or {type(r.source), type(c.source)} != {PartSource}:
+        if not (r and c) or {type(r.source), type(c.source)} != {PartSource}:
             continue
-        if is_heavy(r, c):
-            kernel.accelerator.expect(r.dtype or "", r.size)
         batch[id(pair)], elements = (r, c), elements + r.size * r.full
         if elements >= _TASK_ELEMENTS or len(batch) >= _TASK_PAIRS:
             yield batch
@@ -103,9 +99,7 @@ def _batches(pairs: list[Pair]) -> Iterator[dict[int, tuple[Entry, Entry]]]:
         yield batch
 
 
-def _measure_batch(batch: Batch, bounds: Bounds, fused: bool) -> list[Measurement | None]:
-    # The two kernels round their sums differently, so use the one that a local diff would.
-    kernel.accelerator.choose(fused)
+def _measure_batch(batch: Batch, bounds: Bounds) -> list[Measurement | None]:
     return [measure(reference, candidate, bounds) for reference, candidate in batch]
 
 

@@ -66,6 +66,9 @@ def _blocks(summary: Summary) -> Iterator[str]:
         yield "</details>"
     if summary.notes:
         yield _fence(summary.notes)
+    if summary.not_covered:
+        yield "**Not covered**"
+        yield _fence(summary.not_covered)
 
 
 def _ticks(text: str, least: int) -> str:

@@ -1,24 +1,18 @@
-"""What a verdict does not cover, and what to do next."""
+"""How a comparison was made, and what to do next."""
 
 import json
 import shlex
 from collections.abc import Iterator
 
 from samerun.comparison.result import Comparison, Finding
-from samerun.report.wording import count, entry_name, lead_of, plain, short
+from samerun.core.text import count, plain, short
+from samerun.report.wording import entry_name, lead_of
 
-UNOBSERVED = {
-    "compiled": "inside compiled code (--eager looks inside)",
-    "not_called": "never called",
-    "outside": "called but not part of the model",
-    "not_data": "not data",
-    "none": "None in one run",
-}
 _SHOWN = 5
 
 
 def notes(comparison: Comparison) -> Iterator[str]:
-    """Yield what the verdict does not cover."""
+    """Yield what a reader needs to know beside the verdict."""
     counts, findings = comparison.counts, comparison.findings
     for side, reason in comparison.cut_short.items():
         yield f"The {side} was cut short: {plain(reason)}."
@@ -51,36 +45,53 @@ def notes(comparison: Comparison) -> Iterator[str]:
         yield f"Only padded positions, where the attention mask is 0, differ{where}."
     if comparison.rtol is not None or comparison.atol is not None:
         yield f"Tolerance: rtol {short(comparison.rtol or 0)}, atol {short(comparison.atol or 0)}."
-    if comparison.ignore:
-        yield f"Ignored: {plain(shlex.join(comparison.ignore))}"
     if noise := [found for found in findings if found.reason == "noise"]:
         amount = count(len(noise), "entry was", "entries were")
         yield f"{amount} set aside as rounding noise in a gradient, first {entry_name(noise[0])}."
     lead = lead_of(comparison) or next((f for f in findings if f.reason == "near_limit"), None)
     if comparison.replayed:
         yield "This is a replay: each module is judged on the reference's inputs."
-    elif comparison.mixed_precision:
-        yield (
-            "Across dtypes rounding builds up, and this diff cannot "
-            "tell it from a bug. A replay can:"
-        )
+    elif comparison.mixed_precision and not (
+        comparison.horizon and comparison.horizon.reason != "near_limit"
+    ):
+        yield ("Across dtypes rounding builds up. A replay judges each module without it:")
         program = comparison.commands.get("candidate", ("SCRIPT",))
         words = ["-o", f"{comparison.candidate}-replay", "--replay", comparison.reference, *program]
         yield f"  samerun record {plain(shlex.join(words), 2000)}"
-    if comparison.later_steps:
-        yield (
-            "A file pairs with a run's first step: "
-            f"{count(comparison.later_steps, 'later step')} left out."
-        )
-    if comparison.start:
-        yield f"Compared from step {comparison.start}, where a run was resumed."
+    yield from _to_settle(comparison)
     if lead is not None and lead.estimated:
         yield from _next_move(comparison, lead)
-    elif lead is None and any(found.estimated for found in findings):
-        yield (
-            "Some errors are estimated from digests, which can miss a few slightly wrong elements."
-        )
-    yield from _unobserved(comparison)
+
+
+def _to_settle(comparison: Comparison) -> Iterator[str]:
+    """Give the experiment that decides an inconclusive comparison."""
+    if comparison.noise:
+        yield f"Limits allow for the noise measured in {plain(shlex.join(comparison.noise))}."
+    if (horizon := comparison.horizon) is None or horizon.finding.estimated:
+        return
+    reference, candidate = comparison.reference, comparison.candidate
+    if horizon.reason != "near_limit":
+        if not comparison.replayed:
+            program = comparison.commands.get("candidate", ("SCRIPT",))
+            yield "To settle it, judge each module on the reference's inputs:"
+            yield _command("record", "-o", f"{candidate}-replay", "--replay", reference, *program)
+            yield _command("diff", reference, f"{candidate}-replay")
+        return
+    seed = len(comparison.noise) + 1
+    noise = f"{reference}-noise{seed if seed > 1 else ''}"
+    dither = ["--dither-seed", str(seed)] if seed > 1 else ["--dither"]
+    yield "To settle it, measure the noise" + (
+        " once more, or compare in float32:" if seed > 1 else ":"
+    )
+    yield _command(
+        "record", "-o", noise, *dither, *comparison.commands.get("reference", ("SCRIPT",))
+    )
+    options = (word for run in (*comparison.noise, noise) for word in ("--noise", run))
+    yield _command("diff", reference, candidate, *options)
+
+
+def _command(*words: str) -> str:
+    return f"  samerun {plain(shlex.join(words), 2000)}"
 
 
 def _next_move(comparison: Comparison, lead: Finding) -> Iterator[str]:
@@ -94,7 +105,7 @@ def _next_move(comparison: Comparison, lead: Finding) -> Iterator[str]:
         shown = sorted({steps[min(n, len(steps) - 1)] for n in (0, 1, 10, 100, len(steps))})
         yield "Largest error by step: " + ", ".join(f"{n}: {short(worst[n])}" for n in shown) + "."
     # An update shows in the weights of the step after the one that made it.
-    first = lead.step - bool(comparison.culprit and comparison.culprit.cause == "update")
+    first = lead.step - (lead.kind == "parameter" and lead.step > 0)
     yield "This rests on digests. To see the elements, record that step of each run in full:"
     sides = [("reference", comparison.reference), ("candidate", comparison.candidate)]
     for side, path in sides[: 1 if comparison.across_ranks else 2]:
@@ -116,13 +127,3 @@ def _next_move(comparison: Comparison, lead: Finding) -> Iterator[str]:
                 f"  samerun.record({plain(repr(folder), 2000)}, steps=range({first}, "
                 f"{lead.step + 1}))  # or --steps {first}:{lead.step + 1}"
             )
-
-
-def _unobserved(comparison: Comparison) -> Iterator[str]:
-    for reason, text in UNOBSERVED.items():
-        items = [item for item in comparison.unobserved if item.reason == reason]
-        if items:
-            runs = {item.run for item in items}
-            where = f" in the {items[0].run}" if len(runs) == 1 and "both" not in runs else ""
-            more = f" and {len(items) - 1:,} more" if len(items) > 1 else ""
-            yield f"Unobserved{where}, {text}: {plain(items[0].name or items[0].model, 60)}{more}."

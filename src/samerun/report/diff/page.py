@@ -12,14 +12,15 @@ from samerun.comparison.measure import detail
 from samerun.comparison.measure.detail import Detail, has_detail, measure_detail
 from samerun.comparison.policy.outcome import Outcome
 from samerun.comparison.result import DIFFERENCES, Comparison
-from samerun.core.entry import GRADIENT_KINDS
+from samerun.core.entry import GRADIENT_KINDS, WEIGHT_VALUE_KINDS
 from samerun.core.errors import SamerunError
+from samerun.core.text import count
 from samerun.report import charts
 from samerun.report.diff import pictures
 from samerun.report.diff.rows import View, choose_views, number, plotted, value_text
 from samerun.report.diff.summary import summarise
 from samerun.report.templating import render, script_json
-from samerun.report.wording import count, lead_of
+from samerun.report.wording import lead_of
 
 _MOST_DETAILS = 250
 _MOST_ELEMENTS = 60_000_000
@@ -91,7 +92,8 @@ def _error_by_step(
     limits: dict[str, Counter[float | None]] = {group: Counter() for group in _GROUPS}
     for found in comparison.findings:
         if found.reason != "noise":
-            group = {"value": "logged", "parameter": "weights"}.get(found.kind, "activations")
+            group = "logged" if found.kind in ("value", "loss") else "activations"
+            group = "weights" if found.kind in WEIGHT_VALUE_KINDS else group
             group = "gradients" if found.kind in GRADIENT_KINDS else group
             errors = largest.get(group) or largest.setdefault(group, [0.0] * len(steps))
             errors[place[found.step]] = max(errors[place[found.step]], plotted(found))

@@ -10,8 +10,9 @@ from samerun.comparison.inspection import Inspection
 from samerun.comparison.policy.outcome import Outcome
 from samerun.comparison.result import DIFFERENCES, Comparison, Finding, Side
 from samerun.core.entry import Entry
+from samerun.core.text import plain
 from samerun.report.templating import script_json
-from samerun.report.wording import difference, holds, lead_of, plain
+from samerun.report.wording import difference, holds, lead_of
 
 MOST_STEPS = 40
 MOST_ROWS = 20_000

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from samerun.comparison.coverage import UNOBSERVED
 from samerun.comparison.result import DIFFERENCES, Comparison, Finding
-from samerun.report.diff.notes import UNOBSERVED, notes
+from samerun.core.text import plain
+from samerun.report.diff.notes import notes
 from samerun.report.diff.text import explanation, faults, headline
 from samerun.report.setup_text import shown, source_diff
-from samerun.report.wording import difference, entry_name, is_ranked, plain
+from samerun.report.wording import difference, entry_name, is_ranked
 
 
 class ShownChange(NamedTuple):
@@ -46,6 +48,7 @@ class Summary:
     explanation: list[str]
     faults: list[str]
     notes: list[str]
+    not_covered: list[str]
     counts: dict[str, int]
     why: str
     changes: list[ShownChange]
@@ -80,8 +83,8 @@ def summarise(comparison: Comparison, rows: int, diff_lines: int) -> Summary:
         [
             *notes(comparison),
             *["What follows the first difference was not compared."] * comparison.stopped,
-            *["Across ranks, only weights are compared, and no buffers."] * comparison.across_ranks,
         ],
+        comparison.not_covered,
         {status: number for status, number in comparison.counts.items() if number},
         "Why, probably" if comparison.first else "The setup differs",
         list(_changes(comparison, rows, diff_lines)),

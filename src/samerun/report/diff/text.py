@@ -6,20 +6,20 @@ from collections.abc import Iterator
 
 from samerun.comparison.result import DIFFERENCES, Comparison, Culprit, Finding, Region
 from samerun.core.description import Setup
+from samerun.core.text import count, plain, short
 from samerun.report.diff.notes import notes
 from samerun.report.setup_text import render_changes, render_setup
-from samerun.report.wording import (
-    change,
-    count,
-    difference,
-    entry_name,
-    is_ranked,
-    lead_of,
-    plain,
-    short,
-)
+from samerun.report.wording import change, difference, entry_name, is_ranked, lead_of, process_name
 
 _SHOWN = 5
+_FORWARD = ("input", "output", "value", "parameter")
+_HORIZONS = {
+    "near_limit": "There the error is too near its limit to clear or to blame: {how}.",
+    "flipped": "There rounding has changed a discrete choice, such as a top-k or an argmax. "
+    "What follows is no longer the same computation.",
+    "drifted": "No call has added more than rounding, but the runs have now drifted too far apart "
+    "to judge.",
+}
 _PHASES = {
     "input": "input data",
     "parameter": "initial weights",
@@ -27,6 +27,17 @@ _PHASES = {
     "backward": "backward pass",
     "update": "weight update",
     "structure": "model structure",
+}
+
+
+_UPDATES = {
+    "settings": "In step {step} the optimizer had other settings for {name}",
+    "gradient": "Backward agreed. In step {step} the optimizer got another gradient for {name}, "
+    "as after other clipping or scaling",
+    "state": "In step {step} the optimizer had another state for {name}, as after a bad resume",
+    "rule": "In step {step} the optimizer got the same settings, state and gradient for {name}, "
+    "and did something else",
+    "outside": "In step {step} something other than an optimizer changed {name}",
 }
 
 
@@ -42,7 +53,7 @@ def render_text(result: Comparison | Setup) -> str:
     """
     if isinstance(result, Setup):
         return "\n".join(render_setup(result))
-    sections = (_answer, _why, faults, _others, _totals, notes)
+    sections = (_answer, _why, faults, _others, _totals, notes, _not_covered)
     return "\n".join(line for section in sections for line in section(result))
 
 
@@ -52,18 +63,37 @@ def _why(comparison: Comparison) -> Iterator[str]:
         yield from render_changes(comparison.setup)
 
 
+def _not_covered(comparison: Comparison) -> Iterator[str]:
+    if comparison.not_covered:
+        yield "Not covered"
+        yield from (f"  {sentence}" for sentence in comparison.not_covered)
+
+
+def _factor(factor: float) -> str:
+    """Give a factor with three digits of its distance from 1."""
+    digits = 3 - math.floor(math.log10(min(abs(factor - 1), 1.0) or 1.0))
+    return f"{factor:.{max(digits, 5)}g}"
+
+
+def _is_float32_rounding(found: Finding) -> bool:
+    number = found.reference and found.reference.dtype == "float64" and not found.reference.shape
+    return bool(number and found.limit and found.limit < 1e-9 < (found.rel_l2 or 0) < 1e-5)
+
+
 def headline(comparison: Comparison) -> str:
     """Return the answer in one line, which starts with the verdict in capitals."""
     counts, culprit, lead = comparison.counts, comparison.culprit, lead_of(comparison)
     total = sum(counts.values())
     if lead is not None:
-        rank = f", rank {lead.rank}" if is_ranked(comparison) else ""
-        start = f"DIFFERENT from step {lead.step}{rank}"
+        rank = f", {process_name(comparison, lead.rank)}" if is_ranked(comparison) else ""
+        start = f"DIFFERENT from step {(culprit or lead).step}{rank}"
         if culprit is None:
             return f"{start}, in {entry_name(lead)}"
         phase = _PHASES[culprit.cause]
         phase = "weights" if culprit.cause == "parameter" and culprit.step else phase
         return f"{start}, {phase}, in {_module(culprit)}"
+    if comparison.verdict == "different":
+        return "DIFFERENT on another rank"
     if comparison.verdict == "identical":
         return f"IDENTICAL: {count(total, 'entry matches', 'entries match')} bit for bit"
     if comparison.verdict == "close":
@@ -75,6 +105,11 @@ def headline(comparison: Comparison) -> str:
         )
     if len(set(comparison.world_sizes.values())) > 1 and not comparison.gathered:
         return "INCONCLUSIVE: no difference found, but the runs have different numbers of ranks"
+    if horizon := comparison.horizon:
+        where = f"step {horizon.finding.step}, {entry_name(horizon.finding)}"
+        return f"INCONCLUSIVE: cleared up to {where}"
+    if not counts["unchecked"] and total:
+        return "INCONCLUSIVE: no difference found, but some of the work could not be seen"
     if not total:
         return "INCONCLUSIVE: there was nothing to compare"
     unchecked = count(counts["unchecked"], "entry", "entries")
@@ -112,21 +147,30 @@ def explanation(comparison: Comparison) -> Iterator[str]:
         yield where
     if (hint := comparison.hint) and hint.axes:
         yield f"It matches once its axes are permuted by {list(hint.axes)}, which --rename can do."
-    elif hint:
-        yield f"It is the reference times a constant factor, {hint.factor:.5g}."
+    elif hint and hint.factor is not None:
+        yield f"It is the reference times a constant factor, {_factor(hint.factor)}."
+    if lead.kind == "value" and _is_float32_rounding(lead):
+        yield "A Python float is held to float64. Log the tensor, not its .item(), or give --rtol."
+    if culprit and culprit.cause == "forward" and culprit.reason == "random":
+        yield "It drew random numbers, from another generator state than the reference's."
+    elif culprit and culprit.cause == "forward" and sum(culprit.draws) == 1:
+        side = "reference" if culprit.draws[0] else "candidate"
+        yield f"It drew random numbers only in the {side}."
+    if culprit and culprit.reason == "overflow":
+        yield "Its inputs are finite, and its result has left the range of its dtype."
     if comparison.across_ranks and culprit and culprit.cause == "update":
         yield (
             "They agreed before. Look for a skipped gradient sync, or "
-            f"another update, in step {lead.step - 1}."
+            f"another update, in step {culprit.step - 1}."
         )
     first = comparison.first
-    if culprit and first and lead.status == "close":
+    if culprit and first and lead.status == "unchecked":
         crossing = next(f for f in comparison.findings if f.status == "different")
         yield (
-            "The error jumps here, and passes the limit at step "
+            "That is only a little over the limit. It is well over it at step "
             f"{crossing.step} in {entry_name(crossing)}."
         )
-    elif culprit and first and first != lead:
+    elif culprit and first and first != lead and lead.kind != "optimizer_weight":
         yield f"Earlier, at step {first.step}, {entry_name(first)}: {difference(first)}."
 
 
@@ -139,8 +183,20 @@ def _story(culprit: Culprit) -> str:
         return f"No number differs. {name}"
     if culprit.cause == "input":
         return f"It was given other data. {name}"
+    if culprit.reason == "tie":
+        return f"Its weights are shared in one run only. {name}"
     if culprit.cause == "parameter":
         return f"It started with other weights. {name}"
+    if culprit.cause == "update" and found.kind == "skipped":
+        return f"In step {culprit.step - 1} a GradScaler found an overflow, and skipped the {name}"
+    if culprit.cause == "update" and found.kind == "weight" and found.status != "different":
+        return f"A model that is never called changes during training. {name}"
+    if culprit.reason in _UPDATES:
+        return _UPDATES[culprit.reason].format(step=culprit.step - 1, name=plain(found.name, 90))
+    if culprit.reason == "recompute":
+        return f"Under gradient checkpointing, the second forward pass is not the first. The {name}"
+    if found.kind == "loss":
+        return "The outputs agree. The loss at backward() does not"
     if culprit.cause == "update":
         return f"All agreed in step {culprit.step - 1}. After that step's update, {name} does not"
     if found.kind == "input":
@@ -186,19 +242,27 @@ def _where(found: Finding, region: Region | None) -> str | None:
 
 def _without_difference(comparison: Comparison) -> Iterator[str]:
     close = [f for f in comparison.findings if f.status == "close" and f.reason != "noise"]
-    if close:
+    if horizon := comparison.horizon:
+        yield _HORIZONS[horizon.reason].format(how=difference(horizon.finding))
+    elif close:
         first, largest = close[0], max(close, key=lambda found: found.rel_l2 or 0)
         yield f"First inexact: step {first.step}, {entry_name(first)}, {difference(first)}."
         if largest is not first:
             yield (
                 f"Largest error: step {largest.step}, {entry_name(largest)}, {difference(largest)}."
             )
-        # A gradient that is zero in theory has a limit that says nothing about faults.
-        if limits := [found.limit for found in close if found.limit and found.limit < 1]:
+        if scaled := next((f for f in close if f.scale and f.kind in _FORWARD), None):
             yield (
-                f"A fault with a relative error under {short(max(limits))} "
-                "could have passed as rounding."
+                f"At step {scaled.step}, {entry_name(scaled)} is the reference times a constant "
+                f"factor, {_factor(scaled.scale or 1)}. A rounded constant can do that."
             )
+        # A gradient that is zero in theory has a limit that says nothing about faults.
+        judged = [f for f in close if f.kind in _FORWARD] or close
+        if limits := sorted(f.limit for f in judged if f.limit and f.limit < 1):
+            usual, most = short(limits[len(limits) // 2]), short(limits[-1])
+            worst = f", or {most} where the limit was widest" if most != usual else ""
+            hidden = f"A fault with a relative error under {usual} could have passed as rounding"
+            yield f"{hidden}{worst}."
     elif not any(comparison.counts.values()) and comparison.across_ranks:
         yield "No two ranks hold the same weight of a watched model."
     elif not any(comparison.counts.values()):
@@ -222,13 +286,14 @@ def _others(comparison: Comparison) -> Iterator[str]:
         return
     wanted = DIFFERENCES if lead else {"unchecked"}
     rest = [f for f in comparison.findings if f.status in wanted and f is not lead]
-    rest = [found for found in rest if found.reason not in ("cut_short", "no_step")]
+    rest = [found for found in rest if found.reason not in ("cut_short", "no_step", "horizon")]
     if rest:
         yield "Also" if lead else "Unchecked"
     for found in rest[:_SHOWN]:
         yield (
-            f"  step {found.step}{f', rank {found.rank}' * is_ranked(comparison)}, "
-            f"{entry_name(found)}: {difference(found)}"
+            f"  step {found.step}, "
+            + f"{process_name(comparison, found.rank)}, " * is_ranked(comparison)
+            + f"{entry_name(found)}: {difference(found)}"
         )
     if len(rest) > _SHOWN:
         yield f"  and {len(rest) - _SHOWN:,} more; --json lists them all"

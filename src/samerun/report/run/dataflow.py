@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from samerun.core.entry import Entry
+from samerun.core.text import plain
 from samerun.report.run.calls import Call, shapes
 from samerun.report.templating import render
-from samerun.report.wording import plain
 
 LEGEND = (
     "Calls in the order recorded, with their output shapes. A "

@@ -6,9 +6,9 @@ from typing import Any
 
 from samerun.core.description import Setup, Table, link_target
 from samerun.core.entry import Entry
+from samerun.core.text import plain
 from samerun.report.objects import Span, anchors
 from samerun.report.run.calls import Call, shapes
-from samerun.report.wording import plain
 
 
 @dataclass

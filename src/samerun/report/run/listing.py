@@ -6,8 +6,9 @@ from samerun.core.dtypes import by_name
 from samerun.core.entry import Entry
 from samerun.core.globs import Globs
 from samerun.core.run import Run
+from samerun.core.text import count, plain
 from samerun.report.setup_text import render_setup
-from samerun.report.wording import count, plain, size
+from samerun.report.wording import size
 
 _ENTRIES_SHOWN = 1000
 
@@ -25,7 +26,14 @@ def render_listing(run: Run, steps: Container[int] | None, include: Globs) -> It
         listed = listed if steps is None or number in steps else []
         matching += len(listed)
         if listed and (steps is not None or len(rows) < _ENTRIES_SHOWN):
-            rows.append(f"step {number}" + (f", rank {rank}" if len(run.steps) > 1 else ""))
+            rows.append(
+                f"step {number}"
+                + (
+                    f", child process {run.children.index(rank) + 1}"
+                    if rank in run.children
+                    else f", rank {rank}" * (run.world_size > 1)
+                )
+            )
             rows += _table(listed if steps is not None else listed[:_ENTRIES_SHOWN])
     total = len({number for numbers in run.steps.values() for number in numbers})
     state = "complete" if run.complete else f"cut short, as {run.why_cut_short}"
@@ -35,6 +43,10 @@ def render_listing(run: Run, steps: Container[int] | None, include: Globs) -> It
         f"{count(entries, 'entry', 'entries')}, {plain(state)}"
     )
     yield f"{full:,} in full ({size(held)} with repeats), {entries - full:,} as digests or gaps"
+    if run.coverage and run.coverage.dither is not None:
+        yield "DITHERED: noise was added at each module, so this run only serves as --noise"
+    if losses := run.losses:
+        yield f"loss at backward(): {losses[0][1]:.6g} first, {losses[-1][1]:.6g} last"
     yield from rows
     if (left := matching - sum(row.startswith(" ") for row in rows)) > 0:
         yield f"... and {left:,} more. Choose with --steps and --include."

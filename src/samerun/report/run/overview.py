@@ -13,12 +13,12 @@ from samerun.core.description import ENVIRONMENT, Setup
 from samerun.core.dtypes import family
 from samerun.core.entry import Entry
 from samerun.core.run import Run
+from samerun.core.text import count, plain
 from samerun.report import charts
 from samerun.report.objects import ShownTable, Split, lineages, object_tables
 from samerun.report.run.calls import call_tree
 from samerun.report.run.dataflow import LEGEND, MOST_DIAGRAMS, Diagram, diagrams
 from samerun.report.run.layers import Layer, described_layers, layer_table
-from samerun.report.wording import count, plain
 
 _MOST_CURVES = 24
 _MOST_NUMBERS = 500
@@ -131,7 +131,23 @@ def _add_run(result: Overview, run: Run, contents: _Contents) -> None:
         *[("Ranks", f"{len(run.steps):,}")] * (len(run.steps) > 1),
         ("Entries", f"{contents.entries:,}"),
     ]
+    if run.coverage and run.coverage.dither is not None:
+        result.facts.append(
+            ("Dithered", "noise was added at each module; it only serves as --noise")
+        )
     room = _MOST_CURVES
+    logged = [
+        [point[2] for point in points]
+        for ranks in contents.numbers.values()
+        for points in ranks.values()
+    ]
+    if run.losses and [loss for _, loss in run.losses] not in logged:
+        calls, seen = Counter(step for step, _ in run.losses), Counter[int]()
+        points = []
+        for step, loss in run.losses:
+            points.append((step, seen[step] / calls[step], loss))
+            seen[step] += 1
+        contents.numbers = {"loss at backward()": {min(run.steps): points}, **contents.numbers}
     for name, ranks in contents.numbers.items():
         result.curves.append(_curve(name, ranks, drawn=room > 0))
         room -= result.curves[-1].svg is not None

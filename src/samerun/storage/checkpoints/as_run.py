@@ -16,7 +16,7 @@ from samerun.storage.in_memory import ArraySource, leaf_entry, numbered
 class CheckpointRun(Run):
     """One document or, for a folder, every rank's document of its latest checkpoint."""
 
-    flat = True
+    flat = holds_weights = True
 
     def __init__(self, path: Path) -> None:
         layout.check_manifest(path if path.is_dir() else path.parent, KIND)

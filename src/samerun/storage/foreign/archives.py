@@ -166,4 +166,4 @@ def read_torch(path: Path) -> MemoryRun:
     _check_expansion(
         path, sum(e.size * dtypes.by_name(e.dtype).itemsize for e in entries if e.dtype)
     )
-    return MemoryRun(path, entries, nameless=not found[0][0])
+    return MemoryRun(path, entries, nameless=not found[0][0], weights=True)

@@ -40,7 +40,7 @@ def read_shard_index(path: Path, others: Sequence[Path] = ()) -> MemoryRun:
         if file not in shards
         for entry in read_safetensors(file).entries
     )
-    return MemoryRun(path, [*run.entries, *unlisted])
+    return MemoryRun(path, [*run.entries, *unlisted], weights=True)
 
 
 def read_folder(folder: Path) -> MemoryRun | None:
@@ -67,7 +67,7 @@ def _joined(path: Path, files: list[Path]) -> MemoryRun:
         for entry in _entries(TensorFile(file)):
             if entries.setdefault(entry.name, entry) is not entry:
                 raise FormatError(f"{path} holds {entry.name!r} twice, the second in {file.name}")
-    return MemoryRun(path, (entries[name] for name in sorted(entries, key=_natural)))
+    return MemoryRun(path, (entries[name] for name in sorted(entries, key=_natural)), weights=True)
 
 
 def _entries(file: TensorFile) -> Iterator[Entry]:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from types import FrameType
 from typing import Any, cast
 
 import torch
 from torch import nn
 
+from samerun.adapters.nests import is_array, leaves
 from samerun.adapters.torch import compat
-from samerun.adapters.torch.modules import argument_names, unwrap
+from samerun.adapters.torch.modules import argument_names, join, unwrap
 from samerun.core.protocols import Sink, Site
+from samerun.watchers.torch import methods
 from samerun.watchers.torch.model import Member, Model
 from samerun.watchers.torch.watched import WatchedModels
 
@@ -29,13 +33,28 @@ class Call:
     number: int
     compiled: bool = False
     recomputed: bool = False
-    """A reentrant checkpoint is repeating this call, and only now builds its graph."""
+    """A gradient checkpoint is repeating this call."""
+    builds_graph: bool = True
+    """False where a repeated call only refills the graph of the first."""
+    method: str = ""
+    """For a call that bypasses `__call__`, the method's name."""
     wrapped: bool = False
     """It was made through the wrapper that `torch.compile` returns."""
     outer: Call | None = None
     """The call in progress that made this one."""
     notes: dict[object, Any] = field(default_factory=dict)
     """Where a listener keeps what it knows of the call, with itself as the key."""
+
+    @property
+    def prefix(self) -> str:
+        """What the names of the call's inputs and outputs start with."""
+        path = self.member.path
+        return path if self.method in ("", "forward") else join(path, self.method)
+
+    @property
+    def outermost(self) -> bool:
+        """Whether the program made this call, and not another module's `__call__`."""
+        return self.outer is None or bool(self.outer.method)
 
     @property
     def module(self) -> nn.Module:
@@ -63,7 +82,10 @@ class Listener:
 
 
 class _Thread(threading.local):
-    call: Call | None = None
+    def __init__(self) -> None:
+        self.call: Call | None = None
+        self.frames: list[FrameType] = []
+        """Those of the methods in progress that bypass `__call__`."""
 
 
 class CallStream:
@@ -75,6 +97,7 @@ class CallStream:
         self._wrapping: list[Listener] = []
         self._thread = _Thread()
         self.lock = threading.RLock()
+        self._profile = methods.hear_returns(self._method_returned)
         self._graphless: dict[int, deque[tuple[int, Call]]] = {}
 
     def add(self, listener: Listener) -> None:
@@ -90,20 +113,38 @@ class CallStream:
                 self._sink.unobserved(model.name, path, reason)
         self._graphless.clear()
 
+    @property
+    def current(self) -> Call | None:
+        """The innermost call that this thread is in."""
+        return self._thread.call
+
+    def close(self) -> None:
+        """Stop waiting for methods to return."""
+        if sys.getprofile() is self._profile:
+            sys.setprofile(None)
+
     def handle(self, plain: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Make a module call that the program asked for. `plain` makes it without being seen."""
-        call = self.quietly(self._enter, module, args, kwargs)
-        if call is None:
-            return plain(module, *args, **kwargs)
-        proceed = partial(plain, module)
-        for listener in self._wrapping:
-            proceed = partial(_run, listener, call, proceed)
-        self._thread.call = call
+        thread = self._thread
+        directly = thread.call is None or thread.call.method
+        if directly and thread.frames:
+            self.close()  # a profile function would slow down all the code inside the module
         try:
-            result = proceed(*args, **kwargs)
+            call = self.quietly(self._enter, module, args, kwargs)
+            if call is None:
+                return plain(module, *args, **kwargs)
+            proceed = partial(plain, module)
+            for listener in self._wrapping if call.builds_graph else ():
+                proceed = partial(_run, listener, call, proceed)
+            thread.call = call
+            try:
+                result = proceed(*args, **kwargs)
+            finally:
+                thread.call = call.outer
+            return self.finish(call, result)
         finally:
-            self._thread.call = call.outer
-        return self.finish(call, result)
+            if directly and thread.frames:
+                sys.setprofile(self._profile)
 
     def finish(self, call: Call, result: Any) -> Any:
         """Tell the listeners a call's result, and return what its caller gets."""
@@ -134,19 +175,55 @@ class CallStream:
             return None
         if compat.is_tracing():
             return None
-        backward = compat.in_backward()
-        call = self._recomputed(inner) if backward else self._begin(inner, outer, compiled)
+        if compat.in_backward():
+            call = self._recomputed(inner, compiled)
+        else:
+            if outer is None or outer.method:
+                outer = self._enter_methods(inner)
+            call = self._begin(inner, outer, compiled)
         if call is None:
             return None
         call.wrapped, call.outer = inner is not module, outer
         names = argument_names(inner, len(args))
-        arguments = [*zip(names, args, strict=True), *sorted(kwargs.items())]
-        if not call.model.ever_called:
+        self._announce(call, [*zip(names, args, strict=True), *sorted(kwargs.items())])
+        return call
+
+    def _enter_methods(self, module: nn.Module) -> Call | None:
+        """Open a call for each method that this module is called from; return the innermost."""
+        thread = self._thread
+        known = thread.frames[-1] if thread.frames else None
+        for frame, owner in methods.enclosing_methods(module, known):
+            name, outer = frame.f_code.co_name, thread.call
+            if outer and outer.method == name and outer.module is owner:
+                continue  # `super().forward(x)`
+            if sys.getprofile() is not None:
+                self._sink.not_covered(
+                    f"A profiler hid the result of {type(owner).__name__}.{name}."
+                )
+            elif (call := self._begin(owner, outer, False, name)) is not None:
+                call.outer, thread.call = outer, call
+                thread.frames.append(frame)
+                self._announce(call, list(methods.arguments_of(frame)))
+        return thread.call
+
+    def _method_returned(self, frame: FrameType, result: Any, raised: bool) -> None:
+        thread = self._thread
+        if thread.frames and frame is thread.frames[-1] and (call := thread.call) is not None:
+            thread.frames.pop()
+            thread.call = call.outer
+            if not thread.frames:
+                self.close()
+            if not raised:
+                self.quietly(self._exit, call, result)
+
+    def _announce(self, call: Call, arguments: list[tuple[str, Any]]) -> None:
+        if not call.model.ever_called and call.method in ("", "forward"):
             call.model.ever_called = True
             self._sink.first_call(call.model.name, call.model.root(), dict(arguments))
+        if call.method:
+            call.notes["tensors"] = any(is_array(leaf) for _, leaf in leaves("", arguments))
         for listener in self._listeners:
             listener.entered(call, arguments)
-        return call
 
     def _is_opaque(self, module: nn.Module) -> bool:
         """Whether the call runs code that can be seen only at its boundary."""
@@ -157,40 +234,60 @@ class CallStream:
         wrapper = compat.is_compile_wrapper(module) and unwrap(module) is not module
         return not self._eager and (wrapper or compat.is_compiled_in_place(module))
 
-    def _begin(self, module: nn.Module, outer: Call | None, compiled: bool) -> Call | None:
-        model = self._models.find(module, outer.model if outer else None)
+    def _begin(
+        self, module: nn.Module, outer: Call | None, compiled: bool, method: str = ""
+    ) -> Call | None:
+        outermost = outer is None or bool(outer.method)
+        model = self._models.find(module, outer.model if outer else None, outermost)
         if model is None:
-            if outer is not None:
+            if outer is not None and not outermost:
                 self._sink.unobserved(outer.model.name, type(module).__name__, "outside")
             return None
-        if outer is None:
+        if outermost:
             self._sink.root_called()
-        if not model.calls:
+        if not (model.calls or model.methods):
             self._models.refresh(model)
         if (member := model.member(module)) is None:
             return None
         caller = outer.member.path if outer and outer.model is model else None
+        # A method that takes no tensor gets its data elsewhere, as `fit(loader)` does.
+        if outer and outer.method and (outer.member is member or not outer.notes.get("tensors")):
+            caller = None
         site = Site(model.name, member.path, member.module_type, caller)
-        call = Call(model, member, site, model.calls[member.path], compiled)
-        model.calls[member.path] += 1
+        if method or (outer and outer.method):
+            site = site.with_facts(extended=bool(method), in_method=not method)
+        counts, key = model.calls, member.path
+        if method not in ("", "forward"):
+            counts, key = model.methods, join(member.path, method)
+        call = Call(model, member, site, counts[key], compiled, method=method)
+        counts[key] += 1
         if compiled or compat.has_compiled_forward(module):
             model.compiled.add(member.path)
-        if compat.in_autograd_function():
+        if compat.in_autograd_function() and not method:
             self._graphless.setdefault(id(module), deque()).append(
                 (compat.next_node_number(), call)
             )
         return call
 
-    def _recomputed(self, module: nn.Module) -> Call | None:
-        """Find the call that a reentrant checkpoint repeats: the first one after its node."""
-        node: Any = compat.running_node()
-        earlier = self._graphless.get(id(module), ()) if node and torch.is_grad_enabled() else ()
-        for item in earlier:
+    def _recomputed(self, module: nn.Module, compiled: bool) -> Call | None:
+        """Return a call that a gradient checkpoint repeats. A reentrant one builds its graph only
+        now, so it continues the first call after its node."""
+        if (node := compat.running_node()) is None or not torch.is_grad_enabled():
+            return None
+        for item in self._graphless.get(id(module), ()):
             number, call = item
             if number > compat.node_number(node):
                 self._graphless[id(module)].remove(item)
                 return Call(call.model, call.member, call.site, call.number, call.compiled, True)
-        return None
+        model = self._models.owner(module)
+        if (
+            model is None
+            or (member := model.member(module)) is None
+            or member.path not in model.calls
+        ):
+            return None
+        site = Site(model.name, member.path, member.module_type)
+        return Call(model, member, site, 0, compiled, recomputed=True, builds_graph=False)
 
 
 def _run(listener: Listener, call: Call, proceed: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -234,6 +234,7 @@ class Gradients:
         def hook(*arguments: Any) -> None:
             if self.closed:
                 return
+            callback = compat.set_compiler_callback(None)  # backward may run in compiled code
             try:
                 with self._lock, unnoticed(), torch.no_grad():
                     if self._pass is None and listener != self._end_pass:
@@ -244,7 +245,10 @@ class Gradients:
                     listener(*first, *arguments)
             except Exception as error:
                 self._sink.fault(error)
+            finally:
+                compat.set_compiler_callback(callback)
 
+        compat.never_compile(hook)
         unserializable_hook(hook)
         return hook
 

@@ -13,6 +13,8 @@ from torch import nn
 from samerun.adapters.torch import compat
 from samerun.adapters.torch.modules import join, named_modules, own_class
 from samerun.adapters.torch.shards import sharded_parameters
+from samerun.core.protocols import Site
+from samerun.watchers.torch.choices import selects
 
 
 class Weight(NamedTuple):
@@ -25,6 +27,11 @@ class Weight(NamedTuple):
     buffer: bool
     sharded: Any = None
     """FSDP2's record of it."""
+
+    def site(self, model: "Model") -> Site:
+        """Return where the entries of this weight belong."""
+        site = Site(model.name, self.owner, self.owner_type, None, self.buffer)
+        return site.with_facts(tied=model.ties[self.key]) if self.key in model.ties else site
 
     def lasting(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return the tensor that training moves: under FSDP2 the shard, not its gathered copy."""
@@ -39,6 +46,8 @@ class Member:
     module: weakref.ref[nn.Module]
     module_type: str
     container: bool
+    selects: bool = False
+    """Whether its own code makes a discrete choice, which rounding can flip."""
     weights: list[Weight] = field(default_factory=list)
     children: list["Member"] = field(default_factory=list)
 
@@ -66,6 +75,8 @@ class Model:
         self.calls: Counter[str] = Counter()
         self.recorded: set[str] = set()
         self.compiled: set[str] = set()
+        self.methods: Counter[str] = Counter()
+        """The step's calls of methods other than `forward`."""
         self.members: dict[int, Member] = {}
         self.index()
 
@@ -74,12 +85,13 @@ class Model:
         root = self.root()
         by_path: dict[str, Member] = {}
         first_use: dict[int, Weight] = {}
+        self.ties: dict[str, tuple[str, ...]] = {}
         members, sharded = {}, dict[tuple[int, str], Any]()
         for path, module in named_modules(root) if root is not None else ():
             kind = own_class(module)
             sharded |= sharded_parameters(module)
             container = inspect.getattr_static(kind, "forward") is nn.Module.forward
-            member = Member(path, weakref.ref(module), kind.__name__, container)
+            member = Member(path, weakref.ref(module), kind.__name__, container, selects(module))
             members[id(module)] = by_path[path] = member
             if path:
                 by_path[path.rpartition(".")[0]].children.append(member)
@@ -87,6 +99,8 @@ class Model:
                 for name, tensor in holder(module).items():
                     own = Weight(name, join(path, name), path, kind.__name__, buffer)
                     first = own if tensor is None else first_use.setdefault(id(tensor), own)
+                    if first is not own:
+                        self.ties[first.key] = (*self.ties.get(first.key, ()), own.key)
                     member.weights.append(
                         first._replace(
                             attribute=name, buffer=buffer, sharded=sharded.get((id(module), name))
@@ -111,9 +125,10 @@ class Model:
     def end_step(self) -> list[tuple[str, str]]:
         """Forget the step. Return the path and reason of each module that it did not see."""
         unseen = []
-        for member in self.members.values() if self.calls else ():
+        for member in self.members.values() if self.calls or self.compiled else ():
             if member.path not in self.calls and not member.container:
                 inside = any(not c or member.path.startswith(f"{c}.") for c in self.compiled)
                 unseen.append((member.path, "compiled" if inside else "not_called"))
         self.calls, self.recorded, self.compiled = Counter(), set(), set()
+        self.methods = Counter()
         return unseen

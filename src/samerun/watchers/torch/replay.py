@@ -70,7 +70,7 @@ class ReplayListener(Listener):
         self._noise = torch.Generator()
 
     def run(self, call: Call, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if call.outer is None and not call.recomputed:
+        if call.outermost and not call.recomputed:
             self._try_out(call, proceed, (args, kwargs))
         return self._on_replayed_inputs(call, proceed, args, kwargs)
 
@@ -84,6 +84,8 @@ class ReplayListener(Listener):
         )
 
     def returned(self, call: Call, result: Any) -> Any:
+        if not call.builds_graph:
+            return result
         prefix = join(call.member.path, "output")
         names = [
             name for name, leaf in leaves(prefix, result) if getattr(leaf, "requires_grad", False)

@@ -53,18 +53,26 @@ class WatchedModels:
         model.index()
         self._register(model)
 
-    def find(self, module: nn.Module, calling: Model | None) -> Model | None:
+    def owner(self, module: nn.Module) -> Model | None:
+        """Return the watched model that holds `module`."""
+        model: Model | None = self._model_of.get(module)
+        return model if model and model.root() is not None and model.member(module) else None
+
+    def find(self, module: nn.Module, calling: Model | None, outermost: bool) -> Model | None:
         """Return the model that a call of `module` belongs to, when made from `calling`."""
         if calling is not None and calling.member(module):
             return calling
-        model: Model | None = self._model_of.get(module)
-        if model is not None and model.root() is not None and model.member(module):
+        if (model := self.owner(module)) is not None:
             return model
         if not self.automatic or compat.is_made_by_torch(module):
             return None
         # A prefetching thread's transforms would land in whichever step happens to be open.
-        outermost = calling is None and threading.current_thread() is threading.main_thread()
+        outermost = outermost and threading.current_thread() is threading.main_thread()
         return self.watch(module) if outermost or _has_parameters(module) else None
+
+    def alive(self) -> list[Model]:
+        """Return the watched models that still exist."""
+        return [model for model in self._models if model.root() is not None]
 
     def _register(self, model: Model) -> None:
         for member in model.members.values():

@@ -1,0 +1,54 @@
+"""Runs at the start of every Python that a recorded script starts, whatever its environment.
+
+It waits for a framework to be imported, and only then loads samerun. Until then it needs nothing
+but the standard library of Python 3.6.
+"""
+
+import importlib.util
+import json
+import os
+import sys
+from importlib.machinery import PathFinder
+from typing import Any
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_PACKAGE = os.path.dirname(os.path.dirname(_HERE))
+_SETTINGS = json.loads(os.environ.get("SAMERUN_CHILDREN", "{}"))
+_FRAMEWORKS = {name.partition(".")[0] for name in os.listdir(os.path.join(_PACKAGE, "watchers"))}
+
+
+def _run(spec: Any) -> None:
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+
+
+def _start() -> None:
+    try:
+        if sys.version_info < (3, 11):  # noqa: UP036
+            raise ImportError("samerun needs Python 3.11 or later")
+        if "samerun" not in sys.modules:
+            _run(PathFinder.find_spec("samerun", [os.path.dirname(_PACKAGE)]))
+        importlib.import_module("samerun.recording.launcher").record_child(**_SETTINGS)
+    except Exception as error:
+        os.makedirs(_SETTINGS["folder"], exist_ok=True)
+        with open(os.path.join(_SETTINGS["folder"], f"{os.getpid()}.unrecorded"), "w") as file:
+            file.write(f"{error}. Install samerun for {os.path.basename(sys.executable)}.")
+
+
+class _Finder:
+    """Starts the recording just before the first framework is imported."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in _FRAMEWORKS or name == "registry" or self not in sys.meta_path:
+            return None
+        sys.meta_path.remove(self)
+        _start()
+        return importlib.util.find_spec(name)  # through the finders that recording has added
+
+
+sys.path[:] = [path for path in sys.path if os.path.abspath(path) != _HERE]
+if _SETTINGS:
+    sys.meta_path.insert(0, _Finder())
+_own = PathFinder.find_spec("sitecustomize")
+if _own is not None:  # the one that this file stands in front of
+    _run(_own)
