@@ -183,7 +183,7 @@ class Backward(torch.autograd.Function):
 
 def one_token(y, size):
     factors = torch.ones_like(y)
-    factors[1, ..., 3, :] = 1 - size
+    factors[1, 3] = 1 - size  # in an image, one feature map
     return y * factors
 
 
@@ -240,7 +240,10 @@ def train(path, name, precision, steps, harmless="", fault="", size=0.0, adam=Tr
             if case.image:
                 x = torch.randn(2 * samples, 3, case.image, case.image, generator=data).to(dtype)
             else:
-                x = torch.randint(WORDS, (samples, 16), generator=data) + 1200 * case.pretrained
+                x = (
+                    torch.randint(WORDS, (samples, 4 * samples), generator=data)
+                    + 1200 * case.pretrained
+                )
             with torch.autocast("cpu", autocast or torch.bfloat16, enabled=autocast is not None):
                 result = model(x)
             logits = (result if torch.is_tensor(result) else result[0]).float().flatten(0, -2)

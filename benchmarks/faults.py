@@ -16,7 +16,7 @@ import samerun
 
 HARMLESS = ("kernels", "sums", "kernels sums")
 IN_HALF = [("scale", 0.01), ("token", 0.1), ("backward", 0.05)]
-IN_SINGLE = [(fault, size) for fault in MODULE_FAULTS for size in (0.001, 0.01)]
+IN_SINGLE = [(fault, 0.001) for fault in MODULE_FAULTS]
 OF_OPTIMIZER = [("rate", 0.1), ("decay", 1.0), ("clip", 0.1)]
 LEVEL = {"level": "digest"} if "--digests" in sys.argv else {}
 
@@ -67,26 +67,22 @@ def measure(folder, name, precision):
 
     for adam in (True,) if large else (True, False):
         steps = 6 if large else 30
-        reference, noise = run("a", steps, adam=adam), run("n", steps, adam=adam, dither=True)
-        for harmless in HARMLESS[-1:] if large else HARMLESS:
-            candidate = run("b", steps, adam=adam, harmless=harmless)
-            alone = samerun.compare(reference, candidate)
-            helped = (
-                alone
-                if alone.exit_status == 0
-                else samerun.compare(reference, candidate, noise=noise)
-            )
-            cleared = helped.exit_status == 0 or (
-                helped.horizon and helped.horizon.finding.step > 5
-            )
-            tally.update(
-                clean=1,
-                alarms="different" in (alone.verdict, helped.verdict),
-                cleared=bool(cleared),
-                peer_alarms=rejected_by_assert_close(reference, candidate),
-            )
-            if not cleared or "different" in (alone.verdict, helped.verdict):
-                why(f"clean, {harmless}, adam={adam}", alone if alone.exit_status == 1 else helped)
+        harmless = "kernels sums" if adam else "sums"
+        reference = run("a", steps, adam=adam)
+        candidate = run("b", steps, adam=adam, harmless=harmless)
+        helped = alone = samerun.compare(reference, candidate)
+        if alone.exit_status:
+            noise = run("n", steps, adam=adam, dither=True)
+            helped = samerun.compare(reference, candidate, noise=noise)
+        cleared = helped.exit_status == 0 or (helped.horizon and helped.horizon.finding.step > 5)
+        tally.update(
+            clean=1,
+            alarms="different" in (alone.verdict, helped.verdict),
+            cleared=bool(cleared),
+            peer_alarms=rejected_by_assert_close(reference, candidate),
+        )
+        if not cleared or "different" in (alone.verdict, helped.verdict):
+            why(f"clean, {harmless}, adam={adam}", alone if alone.exit_status == 1 else helped)
         reference = run("a", 1, adam=adam)
         faults = (IN_SINGLE if precision == "fp32" else IN_HALF) + OF_OPTIMIZER
         for number, (fault, size) in enumerate(faults):

@@ -95,3 +95,28 @@ def test_a_failure_that_does_not_raise_stores_nothing(python, script, tmp_path):
 
     (stored,) = tmp_path.rglob("samerun.json")
     assert "test_passing" in stored.parent.name
+
+
+@pytest.mark.framework
+def test_a_dithered_test_stores_the_noise_run_that_later_runs_use(python, script, tmp_path):
+    script(
+        """
+        import os, pytest, torch
+
+        @pytest.mark.samerun(dither=os.environ["CASE"] == "dither")
+        def test_centre(samerun):
+            first, second = torch.nn.Softplus(), torch.nn.LayerNorm(64)
+            if os.environ["CASE"] == "other":
+                first.forward = lambda x: x.log().exp()
+            x = torch.randn(16, 64, generator=torch.Generator()) + 300
+            torch.nn.Sequential(first, second)(x)
+        """,
+        "test_it.py",
+    )
+
+    def status(case, *words):
+        return python("-m", "pytest", "-q", *words, env={"CASE": case}).returncode
+
+    assert [status("plain", "--samerun-update"), status("other")] == [0, 1]
+    assert [status("dither"), status("other")] == [0, 0]
+    assert (tmp_path / "__samerun__" / "test_it" / "test_centre.noise").is_dir()

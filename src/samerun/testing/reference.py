@@ -39,6 +39,10 @@ class ReferenceCheck(ExitStack):
         self._tolerance = {
             k: options.pop(k) for k in ("exact", "rtol", "atol", "ignore", "noise") if k in options
         }
+        self._noise = self._reference.with_name(f"{self._reference.name}.noise")
+        self._dithered = bool(options.get("dither"))
+        if self._noise.exists() and not self._tolerance.keys() & {"exact", "rtol", "atol"}:
+            self._tolerance.setdefault("noise", self._noise)
         scratch = self.enter_context(tempfile.TemporaryDirectory(prefix="samerun-"))
         self.recording = self.enter_context(record(scratch, per_rank=False, **options))
         # References are committed, and these would change with every checkout.
@@ -49,6 +53,8 @@ class ReferenceCheck(ExitStack):
         """End the recording and compare or store it. Return what is wrong, if anything."""
         self.recording.__exit__(None, None, None)
         try:
+            if self._dithered:
+                return self._store_noise()
             return self._store() if self._update else self._compare()
         except (SamerunError, OSError) as error:
             return str(error)
@@ -63,17 +69,26 @@ class ReferenceCheck(ExitStack):
 
     def _store(self) -> str | None:
         run = load(self.recording.path)
-        itself = compare(run, run, **self._tolerance)
+        itself = compare(run, run, **{**self._tolerance, "noise": ()})
         if itself.exit_status:
             return f"this run could never match, so it was not stored.\n{itself}"
-        self._reference.parent.mkdir(parents=True, exist_ok=True)
-        check_vacant(self._reference, overwrite=True)
-        new, aside = (
-            self._reference.with_name(f".{self._reference.name}.{s}") for s in ("new", "old")
-        )
+        self._copy_to(self._reference)
+        return None
+
+    def _store_noise(self) -> str | None:
+        if not self._reference.exists():
+            return f"a noise run needs a reference. Without dither, {_HINT}."
+        ignore = self._tolerance.get("ignore", ())
+        compare(self._reference, self._reference, noise=self.recording.path, ignore=ignore)
+        self._copy_to(self._noise)
+        return None
+
+    def _copy_to(self, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        check_vacant(target, overwrite=True)
+        new, aside = (target.with_name(f".{target.name}.{s}") for s in ("new", "old"))
         shutil.rmtree(new, ignore_errors=True)
         new.mkdir()
-        for child in run.path.iterdir():
+        for child in self.recording.path.iterdir():
             (shutil.copytree if child.is_dir() else shutil.copy)(child, new / child.name)
-        swap_folder(new, self._reference, aside)
-        return None
+        swap_folder(new, target, aside)

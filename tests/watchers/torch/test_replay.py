@@ -8,7 +8,10 @@ import samerun
 
 
 def one_step(dtype):
-    return lambda model: train(model, 1, data=lambda step: batch(step).to(dtype))
+    # Not Adam, whose epsilon is zero in float16.
+    return lambda model: train(
+        model, 1, torch.optim.SGD(model.parameters(), 0.01), lambda step: batch(step).to(dtype)
+    )
 
 
 def faults(*runs):

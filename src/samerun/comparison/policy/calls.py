@@ -66,8 +66,8 @@ def limit_from(
     whole, row = max(given.whole, moved), max(given.whole, given.row, moved)
     own_scale = LIMITS.scale_sums * sum_roundoff(unit) + LIMITS.scale_roundings * unit
     gradient = kind in GRADIENT_KINDS
-    scale = own_scale * (LIMITS.backward if gradient else 1) + LIMITS.gain * max(
-        given.scale, LIMITS.weight_gain * weights.scale
+    scale = (
+        own_scale * (LIMITS.backward if gradient else 1) + LIMITS.scale_gain * given.scale + moved
     )
     most = added + LIMITS.gain * whole
     if gradient:  # a token's gradient can be all cancellation, so its rows are not judged
@@ -122,8 +122,11 @@ class CallLimits:
         if self._facts.replayed:
             given, added = self._sources.weights_of(users[0]), max(added, replay_limit(r, c))
         limit = limit_from(given | summed, NONE, unit, added, r.kind, self._sources.natural_norm(r))
-        # Terms that cancel turn errors of any kind into one of scale.
-        limit = limit._replace(scale=max(limit.scale, limit.whole / LIMITS.gain))
+        # Terms that cancel turn errors of any kind into one of scale, and so does one element
+        # that dwarfs the others.
+        top = r.digest.peak / r.digest.norm if r.digest and r.digest.norm else 1.0
+        share = min(max(LIMITS.gain * top, 1 / LIMITS.gain), 1.0)
+        limit = limit._replace(scale=max(limit.scale, share * limit.whole))
         kinked = any(map(self._sources.is_kinked, users)) or self._facts.early
         return Context(limit, given._replace(unit=unit), None, kinked)
 

@@ -32,7 +32,8 @@ class Limits:
     # A change of scale, which rounding does not make.
     scale_roundings = 1  # except by a rounded constant
     scale_sums = 64  # or by a norm that was summed in another order
-    scale_share = 0.4  # of the error, at the least
+    scale_gain = 2  # what a call may make of a change of scale, as by squaring it
+    scale_share = 0.25  # of the error, at the least
     scale_sigmas = 6  # and this far beyond what random errors would give
     scale_elements = 32  # too few to tell below this
     row_scale_gain = 2  # what a call may make of one row's error, as a change of that row's scale

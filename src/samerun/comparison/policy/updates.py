@@ -45,6 +45,11 @@ class History:
     whole: float = 0.0
     """The largest typical and whole errors that its gradients have had: an optimizer remembers."""
 
+    @property
+    def remembered(self) -> float:
+        """The relative error that an optimizer's moments may hold."""
+        return max(self.typical, self.whole)
+
 
 def settings_differences(r: Entry, c: Entry, exact: bool) -> tuple[Status, Side, Side] | None:
     """Compare the settings that both optimizers declare. Return None if they are the same."""
@@ -97,19 +102,20 @@ def state_difference(
         return _state_side(names[0]), _state_side(names[1]), None
     if r.labels[0] != c.labels[0] or r.shape[1] != c.shape[1] or is_identical(r, c):
         return None
-    one, other = (e.source.view(e).astype(np.float64) for e in (r, c))
+    one, other = (_finite(e.source.view(e)) for e in (r, c))
     history.sample, first = (one[: len(SAMPLE_ROWS)], other[: len(SAMPLE_ROWS)]), len(SAMPLE_ROWS)
     unit = history.value.error.unit if history.value else 0.0
     # A second moment has twice its gradient's error, and a first one can cancel.
-    limit = LIMITS.update_floor + LIMITS.parent_roundings * unit + 2 * LIMITS.gain * history.typical
-    history.typical = max(
-        history.typical, _typical(other[first - 1] - one[first - 1], one[first - 1])
+    limit = (
+        LIMITS.update_floor + LIMITS.parent_roundings * unit + 2 * LIMITS.gain * history.remembered
     )
+    gradients = one[first - 1], other[first - 1]
+    history.typical = max(history.typical, _typical(gradients[1] - gradients[0], *gradients))
     for row, name in enumerate(names[0], first):
         if name in names[1]:
             ours, theirs = one[row], other[first + names[1].index(name)]
-            if (error := _typical(theirs - ours, ours)) > limit or (exact and error):
-                at = int(np.abs(np.nan_to_num(theirs - ours)).argmax())
+            if (error := _typical(theirs - ours, ours, theirs)) > limit or (exact and error):
+                at = int(np.abs(theirs - ours).argmax())
                 sides = (
                     Side(None, (), f"{name.removeprefix('state.')}={v[at]:.6g}")
                     for v in (ours, theirs)
@@ -118,17 +124,22 @@ def state_difference(
     return None
 
 
+def _finite(sample: Array) -> Array:
+    """NaNs and infinities are compared in the whole tensors."""
+    return np.where(np.isfinite(sample), sample, 0).astype(np.float64)
+
+
 def _state_side(names: tuple[str, ...]) -> Side:
     return Side(None, (), ", ".join(name.removeprefix("state.") for name in names) or "no state")
 
 
-def _typical(errors: Array, sizes: Array) -> float:
-    """Return the median relative error of the elements that are not zero on both sides."""
-    used = np.flatnonzero(np.isfinite(errors) & ((sizes != 0) | (errors != 0)))
-    if not used.size:
-        return 0.0
-    relative = np.abs(errors[used]) / (np.abs(sizes[used]) + 1e-300)
-    return min(float(np.sort(relative)[(used.size - 1) // 2]), 1e6)
+def _typical(errors: Array, one: Array, other: Array) -> float:
+    """Return the median error, over the larger size, of the elements that are not zero."""
+    sizes = np.maximum(np.abs(one), np.abs(other))
+    used = sizes > 0
+    relative = np.abs(errors[used]) / sizes[used]
+    relative.sort()
+    return float(relative[(relative.size - 1) // 2]) if relative.size else 0.0
 
 
 class Step(NamedTuple):
@@ -170,20 +181,17 @@ def judge_change(now: Both, measured: Measurement, history: History, drift: floa
     )
     whole = whole and len(entries) == 6
     if history.sample is None and whole:
-        rows = [sample_of(entry) for entry in entries]
+        rows = [_finite(sample_of(entry)) for entry in entries]
         history.sample = np.stack(rows[0::2]), np.stack(rows[1::2])
     stride = size / math.sqrt(now[0].size)
     with np.errstate(all="ignore"):
         if history.sample is not None:
-            (b, a, g), (b2, a2, g2) = np.nan_to_num(history.sample, posinf=0, neginf=0)
-            history.typical = max(history.typical, _typical(g2 - g, g))
-        else:
-            history.typical = max(history.typical, history.whole)
-        limit = floor + LIMITS.gain * max(history.typical, min(history.value.error.whole, 1.0))
+            (b, a, g), (b2, a2, g2) = history.sample
+        limit = floor + LIMITS.gain * max(history.remembered, history.value.error.whole)
         if history.sample is not None:
             step, step2 = a - b, a2 - b2
             beyond = np.maximum(np.abs(step2 - step) - 2 * unit * np.abs(b), 0)
-            typical = _typical(beyond, np.maximum(np.abs(step), np.abs(step2)))
+            typical = _typical(beyond, step, step2)
             if typical > limit:
                 return Step(
                     "different" if typical > LIMITS.doubt * limit else "unchecked",
@@ -215,6 +223,7 @@ def judge_change(now: Both, measured: Measurement, history: History, drift: floa
         return Step("close", None, size)
     if whole:
         left = ratio(_unexplained(entries, stride, limit, unit), size)
+        limit += math.sqrt(history.whole)  # the signs that earlier gradients had flipped
         if left <= limit:
             return Step("close", None, size)
         return Step(

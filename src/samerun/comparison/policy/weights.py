@@ -37,7 +37,9 @@ def error_of(
     if measured is None or found is None or measured.figures is None or found.reason == "dtype":
         return Error(unit=unit)
     figures = (measured.unmasked or measured).figures or measured.figures
-    whole, row, scale = figures.whole, max(figures.row, figures.element), abs(figures.scale)
+    # One huge row can hide the error of all the others, which a normalisation brings out again.
+    whole = max(figures.whole, figures.spread)
+    row, scale = max(figures.row, figures.element), abs(figures.scale)
     if limit.natural > figures.norm:
         share, whole = figures.norm / limit.natural, figures.error / limit.natural
         row, scale = (row * share, scale * share) if share else (whole, 0.0)
@@ -175,7 +177,7 @@ class WeightPolicy:
         )
         # Clipping scales all gradients by their joint norm.
         joint = math.sqrt(ratio(*self._norms))
-        given = known.error | Error(joint, joint, joint / LIMITS.gain)
+        given = known.error | Error(joint, joint, joint / LIMITS.scale_gain)
         unit = max(unit_roundoff(stored_precision(r, c)), known.error.unit)
         added = added_by_call(r.kind, unit, LIMITS.roundings)
         return Context(limit_from(given, NONE, unit, added, r.kind, natural), given)

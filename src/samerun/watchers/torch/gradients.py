@@ -12,6 +12,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -241,7 +242,7 @@ class Gradients:
                         self._pass = _Pass()
                         # Queued from the queue, to run after the all-reduce that DDP adds to it.
                         queue = compat.after_backward
-                        queue(lambda: queue(self._guarded(self._end_pass)))
+                        queue(partial(queue, self._guarded(self._end_pass)))
                     listener(*first, *arguments)
             except Exception as error:
                 self._sink.fault(error)
