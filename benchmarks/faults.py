@@ -96,7 +96,8 @@ def measure(folder, name, precision):
     return tally
 
 
-def row(label, precision, t):
+def row(label, precision, tally):
+    t = {name: int(count) for name, count in tally.items()}
     cells = [
         f"{t['alarms']} of {t['clean']}", f"{t['cleared']} of {t['clean']}",
         f"{t['right']} of {t['faults']}", t["passed"], f"{t['peer_alarms']} of {t['clean']}",

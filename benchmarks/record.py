@@ -50,14 +50,14 @@ def training(folder):
 
     step()
     times = {"plain": [], "digest": [], "auto": []}
-    for _ in range(5):
-        times["plain"].append(step())
-        for level in ("digest", "auto"):
+    for _ in range(4):
+        times["plain"] += [step(), step()]
+        for level, steps in (("digest", 3), ("auto", 1)):
             with samerun.record(folder / "run", overwrite=True, level=level) as run:
                 run.watch(model)
-                times[level].append(step())
+                times[level] += [step() for _ in range(steps)]
     plain, digest, full = map(statistics.median, times.values())
-    report("distilgpt2 step, 4 x 128 tokens: digests over plain", digest / plain, at_most=1.3)
+    report("distilgpt2 step, 4 x 128 tokens: digests over plain", digest / plain, at_most=1.2)
     with samerun.record(folder / "run", overwrite=True) as run:
         run.watch(model)
         default = statistics.mean(step() for _ in range(10))

@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -35,7 +36,9 @@ def test_a_bare_environment_records_and_diffs(tmp_path, script, origin):
             run(*git, *words)
         package = f"git+file://{source}"
     run(sys.executable, "-m", "venv", tools.parent)
-    run(tools / "pip", "install", "--no-compile", package)
+    # From git, without a compiler.
+    compiler = {"CC": "false"} if origin == "git" else {}
+    run(tools / "pip", "install", "--no-compile", package, env={**os.environ, **compiler})
     shutil.rmtree(source)
 
     for power in ("2", "3"):
@@ -47,3 +50,6 @@ def test_a_bare_environment_records_and_diffs(tmp_path, script, origin):
     assert b"Worst at [1, 2]: 25 -> 125" in caught.value.stdout
     assert "Worst at [1, 2]" in (tmp_path / "diff.html").read_text()
     assert list(tools.parent.rglob("samerun/py.typed"))
+    assert list(tools.parent.rglob("samerun/recording/startup/sitecustomize.py"))
+    built = origin == "wheel" and shutil.which("cc") is not None
+    assert any(tools.parent.rglob("samerun/core/_native*")) == built

@@ -38,3 +38,23 @@ def test_an_unchanged_script_is_recorded_and_its_fault_found(
         f"model.{module}.eps"
     ]
     assert samerun.compare(run, run).verdict == "identical"
+
+
+@pytest.mark.parametrize("trainer", ["trainer", "lightning"])
+@pytest.mark.framework
+def test_a_changed_setting_is_named_as_such(cli, tmp_path, trainer):
+    cli("record", "-o", "good", SCRIPT, trainer)
+    for change, step, reason, words in [
+        ("decay", 1, "settings", "weight_decay=0.01 -> weight_decay=0.1"),
+        ("warmup", 2, "settings", "lr="),
+        ("clip", 1, "gradient", "constant factor, 2"),
+    ]:
+        cli("record", "-o", change, SCRIPT, trainer, change)
+        result = samerun.compare(tmp_path / "good", tmp_path / change)
+
+        assert (result.culprit.step, result.culprit.model, result.culprit.reason) == (
+            step,
+            "model",
+            reason,
+        )
+        assert words in str(result)

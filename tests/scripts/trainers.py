@@ -1,10 +1,13 @@
-"""A script for each trainer, as its users write it. With `fault`, one module's epsilon is off."""
+"""A script for each trainer, as its users write it. With `fault`, one module's epsilon is off.
+`decay`, `warmup` and `clip` each change that setting."""
 
 import sys
 
 import torch
 
 kind, fault = sys.argv[1], "fault" in sys.argv
+decay, warmup = (0.1 if "decay" in sys.argv else 0.01), (2 if "warmup" in sys.argv else 1)
+clip = 0.02 if "clip" in sys.argv else 0.01
 torch.manual_seed(0)
 tokens = torch.randint(1, 100, (16, 8))
 
@@ -26,6 +29,9 @@ def with_trainer():
         per_device_train_batch_size=2,
         gradient_accumulation_steps=2,
         max_steps=3,
+        weight_decay=decay,
+        warmup_steps=warmup,
+        max_grad_norm=clip,
         use_cpu=True,
         report_to="none",
         save_steps=2,
@@ -60,11 +66,17 @@ def with_lightning():
         validation_step = training_step
 
         def configure_optimizers(self):
-            return torch.optim.Adam(self.parameters(), lr=self.hparams.rate)
+            optimizer = torch.optim.AdamW(self.parameters(), self.hparams.rate, weight_decay=decay)
+            schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min(n / warmup, 1))
+            return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
     loader = torch.utils.data.DataLoader(tokens, 4, shuffle=True)
     trainer = lightning.Trainer(
-        max_epochs=2, accumulate_grad_batches=2, enable_progress_bar=False, accelerator="cpu"
+        max_epochs=2,
+        accumulate_grad_batches=2,
+        enable_progress_bar=False,
+        accelerator="cpu",
+        gradient_clip_val=clip,
     )
     trainer.fit(task := Task(), loader, torch.utils.data.DataLoader(tokens[:4], 4))
     return task.head.weight

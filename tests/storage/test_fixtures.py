@@ -100,6 +100,21 @@ def test_the_ranks_of_format_1_open(folder):
     ]
 
 
+def test_a_run_from_before_optimizers_were_recorded_still_compares(python, tmp_path):
+    stored, program = (
+        FIXTURES / "format-1" / name for name in ("training-run", "programs/training.py")
+    )
+    for name, rate in (("same", 0.125), ("other", 0.25)):
+        python("-B", program, name, rate, check=True)
+
+    same, other = (samerun.compare(stored, tmp_path / name) for name in ("same", "other"))
+
+    assert (same.verdict, samerun.compare(tmp_path / "same", stored).verdict) == ("identical",) * 2
+    assert same.counts["identical"] == len(samerun.load(stored).entries)
+    assert "An earlier samerun recorded no losses" in same.not_covered[0]
+    assert (other.culprit.step, other.culprit.cause, other.culprit.reason) == (1, "update", None)
+
+
 def test_a_stored_pickle_loads(python):
     programs = FIXTURES / "format-1" / "programs"
     source = f"""if True:

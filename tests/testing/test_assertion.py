@@ -32,3 +32,35 @@ def test_memory_against_runs_and_files(logged, tmp_path):
 def test_it_never_passes_without_checking(pair):
     with pytest.raises(samerun.Mismatch):
         samerun.assert_same(*pair)
+
+
+@pytest.mark.framework
+def test_shards_pass_only_if_every_rank_s_do(python, script):
+    source = """
+        import datetime, os, torch, torch.distributed as dist, samerun
+        from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+        from samerun.adapters.torch import agreeing
+
+        def verdict(one, other):
+            try:
+                return samerun.assert_same(one, other).verdict
+            except samerun.Mismatch as mismatch:
+                return mismatch.comparison.verdict
+
+        def work(rank):
+            meeting = "file://" + os.path.abspath("meet")
+            dist.init_process_group("gloo", init_method=meeting, rank=rank, world_size=2)
+            mesh = init_device_mesh("cpu", (2,))
+            a, b = (DTensor.from_local(torch.ones(2) * n, mesh, [Shard(0)]) for n in (1, 1 + rank))
+            found = [verdict(a, a), verdict(a, b)]
+            if rank == 0:
+                agreeing.PATIENCE = datetime.timedelta(seconds=1)
+                print(*found, verdict(a, a), flush=True)
+            dist.barrier()
+
+        torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+    """
+
+    done = python(script(source), env={"GLOO_SOCKET_IFNAME": "lo"})
+
+    assert done.stdout == "identical different inconclusive\n", done.stderr

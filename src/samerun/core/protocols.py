@@ -113,6 +113,9 @@ class Sink(Protocol):
     ) -> None:
         """Copy a leaf into the current step, as call `call` or the next free one after it."""
 
+    def unchanging(self) -> AbstractContextManager[None]:
+        """The values added within this block do not change before it ends, which spares a copy."""
+
     def reserve(self) -> int:
         """Return a position in the execution order, for an entry whose value comes later."""
 

@@ -30,6 +30,9 @@ RING_BYTES = 64 * 2**20
 _SMALL_BYTES = 32 * 2**10
 _BATCH = 128
 _QUEUED_BATCHES = 8
+_MOSTLY_SEEN = ("parameter", "input", "gradient")
+_LENT = 2
+"""How many borrowed arrays may wait for the thread. The caller digests the others itself."""
 
 Job = Callable[[], None]
 
@@ -46,6 +49,9 @@ class Background:
         self._queue: queue.Queue[list[Job] | None] = queue.Queue(_QUEUED_BATCHES)
         self._failure: Exception | None = None
         self._warned = False
+        self.borrowing = False
+        """While set, arrays stay as they are until `settle`, so they need no copy."""
+        self._lent = self._returned = 0
         self._copies: DeviceCopies | None = None
         self._thread = threading.Thread(target=self._work, name="samerun-writer", daemon=True)
         self._thread.start()
@@ -68,9 +74,14 @@ class Background:
         if self._failed():
             return
         add = partial(self._writer.add, step, entry)
+        # Hashing is faster than copying, and is all that a tensor seen before needs.
+        copies = not (self.borrowing or (keep == "nothing" and entry.kind in _MOSTLY_SEEN))
         if array is None or array.nbytes <= _SMALL_BYTES:
             self._hand_over(0, partial(add, None if array is None else array.copy(), None, keep))
-        elif (room := self._ring.take(array.nbytes)) is not None:
+        elif self.borrowing and array.flags.c_contiguous and self._lent - self._returned < _LENT:
+            self._lent += 1
+            self._send(partial(add, array, None, keep), self._give_back)
+        elif copies and (room := self._ring.take(array.nbytes)) is not None:
             copy = room.view(array.dtype).reshape(array.shape)
             words = f"u{array.itemsize}" if array.itemsize in (1, 2, 4, 8) else array.dtype
             copy.view(words)[...] = array.view(words)
@@ -82,8 +93,20 @@ class Background:
             summary, budget = self._writer.summarise(array), self._writer.budget
             if keep == "nothing" or (keep == "budget" and budget.spent):
                 self._send(partial(add, None, self._writer.with_rows(summary, entry, array), keep))
+            elif self.borrowing:
+                self._lent += 1
+                self._send(partial(add, array, summary, keep), self._give_back)
             else:
                 self._drain(partial(add, array, summary, keep))
+
+    def settle(self) -> None:
+        """Wait until the thread has finished with the arrays that it has borrowed."""
+        if self._lent != self._returned:
+            self._drain()
+            self._lent = self._returned = 0
+
+    def _give_back(self) -> None:
+        self._returned += 1
 
     def add_from_device(self, step: int, entry: Entry, tensor: Any, keep: Keep) -> None:
         """Queue an entry whose torch tensor is on an accelerator, without waiting for it."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -197,6 +198,19 @@ class Collector:
                     self._write_setup()
                     self._background.end_step(self._step, [], finished=False)
                     self._live.confirm(self._step)
+
+    @contextmanager
+    def unchanging(self) -> Iterator[None]:
+        with self._lock:  # another thread's values may change
+            if (background := self._background) is None or background.borrowing:
+                yield
+                return
+            background.borrowing = True
+            try:
+                yield
+            finally:
+                background.borrowing = False
+                background.settle()
 
     def reserve(self) -> int:
         return self._numbers.next_position()

@@ -160,6 +160,16 @@ def test_modules_that_torch_makes():
     assert not compat.is_made_by_torch(nn.ReLU())
 
 
+def test_the_scale_the_callback_and_a_module_s_own_call():
+    scaler, module = torch.amp.GradScaler("cpu", 8.0), nn.ReLU()
+    scaler.scale(torch.ones(1))
+
+    assert compat.loss_scale(scaler) == 8
+    assert compat.set_compiler_callback(None) is None
+    assert compat.is_module_call(module._call_impl)
+    assert not compat.is_module_call(module.forward)
+
+
 def test_shards(python, script):
     source = """
         import torch, torch.distributed as dist
@@ -170,8 +180,9 @@ def test_shards(python, script):
         model = fully_shard(torch.nn.Linear(2, 3), mesh=dist.init_device_mesh("cpu", (1,)))
         shard = compat.fsdp_parameters(model)[id(model), "weight"].sharded_param
         print(shard is model.weight, compat.shard_offset(shard), type(compat.local_tensor(shard)))
+        assert compat.default_store().add('count', 1) == 1
         dist.destroy_process_group()
     """
     done = python(script(source), env={"GLOO_SOCKET_IFNAME": "lo"})
 
-    assert done.stdout == "True (0, 0) <class 'torch.Tensor'>\n", done.stderr
+    assert (done.stdout, done.returncode) == ("True (0, 0) <class 'torch.Tensor'>\n", 0)

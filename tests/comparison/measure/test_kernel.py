@@ -1,4 +1,5 @@
 import math
+import os
 
 import ml_dtypes
 import numpy as np
@@ -18,9 +19,16 @@ SPECIAL = [0.0, -0.0, np.nan, np.inf, -np.inf, 1e-40, 6e-8, 3e38, -3e38]
 
 @pytest.fixture(params=["numpy", "compiled"])
 def backend(request, monkeypatch):
-    assert native.kernels is not None, "the compiled kernel was not built"
     if request.param == "numpy":
         monkeypatch.setattr(native, "kernels", None)
+    else:
+        request.getfixturevalue("compiled")
+
+
+@pytest.fixture
+def compiled():
+    if native.kernels is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("no compiler built the kernel")
 
 
 def oracle(reference, candidate, bounds):
@@ -70,7 +78,7 @@ def test_both_kernels_agree_with_float64(backend, pair, bounds):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
-def test_every_half_precision_value_decodes(dtype):
+def test_every_half_precision_value_decodes(compiled, dtype):
     values = np.arange(2**16, dtype=np.uint16).view(dtype)
     with np.errstate(invalid="ignore"):
         exact = values.astype(np.float32)
@@ -133,15 +141,15 @@ def test_rows_and_scale_agree_with_float64(backend, shape, dtype, size):
 
 
 @given(st.sampled_from([123, 15_616, 15_617, 600_001]), st.sampled_from(FLOATS[:3]), st.booleans())
-def test_both_kernels_give_one_digest(size, dtype, with_nan):
+def test_both_kernels_give_one_digest(compiled, size, dtype, with_nan):
     array = np.random.default_rng(size).normal(1, 3, size).astype(dtype)
     array[-1] = np.nan if with_nan else 0
 
-    compiled = summarise(array, "")
+    fast = summarise(array, "")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(native, "kernels", None)
         plain = summarise(array, "")
 
-    assert compiled.digest.norm == pytest.approx(plain.digest.norm, rel=3e-7)
-    assert replace(compiled.digest, norm=0) == replace(plain.digest, norm=0)
-    assert np.linalg.norm(compiled.sketch - plain.sketch) < 6e-7 * np.linalg.norm(plain.sketch)
+    assert fast.digest.norm == pytest.approx(plain.digest.norm, rel=3e-7)
+    assert replace(fast.digest, norm=0) == replace(plain.digest, norm=0)
+    assert np.linalg.norm(fast.sketch - plain.sketch) < 6e-7 * np.linalg.norm(plain.sketch)

@@ -226,8 +226,9 @@ class Gradients:
         ended, self._pass = self._pass or _Pass(), None
         for share in ended.shares:
             self._deliver(share)
-        for deliver in ended.parameters.values():
-            deliver()
+        with self._sink.unchanging():
+            for deliver in ended.parameters.values():
+                deliver()
 
     def _guarded(self, listener: Callable[..., None], *first: Any) -> Callable[..., None]:
         """Wrap a listener so that it never raises into the user's backward pass."""

@@ -85,6 +85,10 @@ class OptimizerRecorder:
             return
         scale = vars(optimizer).get("grad_scale")
         step.settings = [_settings(optimizer, group) for group in optimizer.param_groups]
+        with self._sink.unchanging():
+            step.given = list(self._inputs(optimizer, scale))
+
+    def _inputs(self, optimizer: Optimizer, scale: torch.Tensor | None) -> Iterator[_Given]:
         for group, named in self._parameters(optimizer):
             if not self._sink.wants(named.key):
                 continue
@@ -100,7 +104,7 @@ class OptimizerRecorder:
             if gradient is not None:
                 rows["gradient"] = sample(gradient, SAMPLE)
             rows |= _state(optimizer.state.get(weight, {}), rows["before"])
-            step.given.append(_Given(named, group, rows, settings_at, self._sink.reserve()))
+            yield _Given(named, group, rows, settings_at, self._sink.reserve())
 
     def after(self, frame: FrameType) -> None:
         """Record what the step did."""
@@ -119,7 +123,11 @@ class OptimizerRecorder:
         lowest = next(
             filter(None, (_LOWER_PRECISION.get(c.__name__) for c in type(optimizer).__mro__)), None
         )
-        for given in step.given:
+        with self._sink.unchanging():
+            self._outputs(step.given, texts, lowest)
+
+    def _outputs(self, inputs: list[_Given], texts: list[str], lowest: str | None) -> None:
+        for given in inputs:
             site, key, weight = given.named
             self._sink.add("settings", site, key, texts[given.group], position=given.settings_at)
             given.rows["after"] = sample(weight, SAMPLE)

@@ -146,8 +146,9 @@ class Weights(Listener):
         called = [m for m in self._models.alive() if m.ever_called] if self._ever_trained else []
         final = {(n.site.model, n.key): n for n in self._held or ()}
         final |= {(n.site.model, n.key): n for model in called for n in _named(model)}
-        for named in final.values():
-            self.record(named, "final_weight")
+        with self._sink.unchanging():
+            for named in final.values():
+                self.record(named, "final_weight")
 
     def _sort_out(self) -> None:
         """Find the roots among the modules that have been noticed, and drop those now watched."""
