@@ -118,12 +118,14 @@ FITTED = {
         "sentence-transformers/all-MiniLM-L6-v2", 384, "encoder.layer.3.intermediate.dense"
     ),
     "distilgpt2": pretrained("distilbert/distilgpt2", 768, "h.3.mlp.c_fc"),
+    "DINOv2 small": pretrained("facebook/dinov2-small", 384, "encoder.layer.6.mlp.fc1", 56),
 }
 HELD_OUT = {
     "GPT-NeoX": Case(partial(small, hf.GPTNeoXForCausalLM), "gpt_neox.layers.1.attention.dense"),
     "GRU": Case(Recurrent, "inner"),
     "BERT": Case(partial(small, hf.BertForMaskedLM), "bert.encoder.layer.1.output.dense"),
-    "DINOv2 small": pretrained("facebook/dinov2-small", 384, "encoder.layer.6.mlp.fc1", 56),
+    "E5 small": pretrained("intfloat/e5-small-v2", 384, "encoder.layer.7.attention.self.value"),
+    "OPT": Case(partial(small, hf.OPTForCausalLM, ffn_dim=128), "model.decoder.layers.1.fc1"),
     "ResNet-50": pretrained(
         "microsoft/resnet-50", 2048, "encoder.stages.1.layers.1.layer.1.convolution", 32
     ),

@@ -30,9 +30,8 @@ def noise_flaw(reference: Run, run: Run, compared: Callable[[], Comparison]) -> 
         return None
     excess = found.excess
     # Noise may be amplified beyond the usual limit, which is what a noise run is there to show.
-    amplified = (
-        excess and excess.measure != "scale" and excess.value <= LIMITS.most_widening * excess.limit
-    )
+    most = LIMITS.doubt if excess and excess.measure == "scale" else LIMITS.most_widening
+    amplified = excess and excess.value <= most * excess.limit
     if amplified and not (culprit and culprit.cause in ("input", "parameter") and not culprit.step):
         return None
     what = (

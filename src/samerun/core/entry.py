@@ -135,7 +135,8 @@ class Entry(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
     independent: bool = False
     """A logged tensor whose autograd graph leads to no model."""
     stateful: bool = False
-    """Its call may have read more than its recorded inputs: a cache, or what its module keeps."""
+    """Its call may have read more than its recorded inputs: a cache, or what its module keeps.
+    For a weight: the optimizer has evaluated the model more than once to find it."""
     selects: bool = False
     """The code that made it makes a discrete choice, such as top-k."""
     kinked: bool = False

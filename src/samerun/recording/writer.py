@@ -97,9 +97,9 @@ class Writer:
         self.budget.flush()
         names = {entry.file for entry in self._entries if entry.file}
         files = {name: (tensors / name).stat().st_size for name in sorted(names)}
-        calls = [entry for entry in self._entries if entry.kind not in TRAINING_KINDS]
-        training = [entry for entry in self._entries if entry.kind in TRAINING_KINDS]
-        part = layout.Part(calls, files, None, unobserved, ends_step, training)
+        known = [entry for entry in self._entries if not _is_newer(entry)]
+        newer = [entry for entry in self._entries if _is_newer(entry)]
+        part = layout.Part(known, files, None, unobserved, ends_step, newer)
         if self._sketch_at:
             part.sketches = f"sketches-{self.parts:06d}.safetensors"
             sketches = {"sketches": np.frombuffer(self._sketches, np.uint8)}
@@ -116,3 +116,7 @@ class Writer:
 def _is_inline(entry: Entry, array: Array) -> bool:
     """Single numbers and an optimizer's samples are kept at every level."""
     return entry.kind == "optimizer_state" or (array.size <= 1 and array.nbytes <= _INLINE_BYTES)
+
+
+def _is_newer(entry: Entry) -> bool:
+    return entry.kind in TRAINING_KINDS or (entry.extended and entry.kind not in WEIGHT_KINDS)

@@ -46,8 +46,8 @@ class Part(msgspec.Struct, omit_defaults=True):
     sketches: FileName | None = None
     unobserved: list[Unobserved] = []
     ends_step: bool = False
-    training: list[Entry] = []
-    """The entries of the kinds that early releases do not know, and so pass over."""
+    newer: list[Entry] = []
+    """The entries that early releases could not record, and so pass over."""
 
 
 class Start(msgspec.Struct, frozen=True):

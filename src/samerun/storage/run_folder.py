@@ -123,7 +123,7 @@ class RunFolder(Run):
         part = read_document(path, layout.Part)
         source = PartSource(f"{self._homes[rank]}/tensors", part.sketches, self._open)
         source.check_sizes(part.files)
-        part.entries += part.training
+        part.entries += part.newer
         for entry in part.entries:
             if flaw := layout.flaw_of(entry):
                 raise FormatError(f"{path} is damaged: {entry.name[:80]!r} {flaw}")

@@ -381,3 +381,78 @@ def test_torch_is_left_as_it_was(watched):
     watched(Net(), loop(adamw()))
 
     assert functions() == before
+
+
+@pytest.mark.parametrize("change", ["weight", "copy"])
+def test_the_last_change_shows_after_the_last_step_has_ended_and_the_model_is_gone(folder, change):
+    def recorded(factor):
+        def main():
+            model = run.watch(Net())
+            best = copy.deepcopy(model)
+            loop(adamw(), 1)(model)
+            (model if change == "weight" else best).head.weight.data *= factor
+
+        with samerun.record(folder()) as run:
+            main()
+        return run.path
+
+    assert blamed(recorded(2), recorded(3))[1:] == ("head", "update", "outside")
+
+
+def normalised(momentum=0.1):
+    torch.manual_seed(0)
+    layers = nn.Linear(4, 16), nn.Flatten(0, 1), nn.BatchNorm1d(16, momentum=momentum)
+    return nn.Sequential(*layers, nn.Tanh(), nn.Linear(16, 2))
+
+
+def in_bfloat16(model):
+    model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+    return model
+
+
+def test_a_noisy_gradient_under_sgd_is_no_other_rule(run):
+    program = loop(lambda model: torch.optim.SGD(model.parameters(), 0.01, momentum=0.9), 3)
+
+    assert (
+        samerun.compare(
+            run(program, normalised()), run(program, in_bfloat16(normalised()))
+        ).exit_status
+        == 0
+    )
+
+
+def test_another_momentum_of_running_statistics_shows_beside_rounding(watched):
+    runs = (
+        watched(normalised(), loop(adamw(), 1)),
+        watched(in_bfloat16(normalised(0.08)), loop(adamw(), 1)),
+    )
+
+    assert blamed(*runs)[:3] == (1, "2", "update")
+
+
+def test_noise_inside_a_model_does_not_excuse_a_logged_number(watched):
+    def run(rate, harmless):
+        model = normalised()
+        model[0].register_forward_hook(lambda _, __, y: y * 3 / 3 if harmless else y)
+        steps = iter(range(15))
+        log = lambda _: samerun.log("rate", rate if next(steps) == 14 else 1.0)  # noqa: E731
+        return watched(model, loop(adamw(), 15, after=log))
+
+    assert samerun.compare(run(1.0, False), run(1.0, True)).verdict == "close"
+    assert samerun.compare(run(1.0, False), run(1.05, True)).exit_status != 0
+
+
+def test_a_line_search_beside_rounding_is_not_different(watched):
+    def program(model):
+        def closure():
+            optimizer.zero_grad()
+            (loss := model(batch()).pow(2).mean()).backward()
+            return loss
+
+        optimizer = torch.optim.LBFGS(model.parameters(), 0.1, max_iter=5)
+        optimizer.step(closure)
+
+    assert (
+        samerun.compare(watched(Net(), program), watched(nudged(Net()), program)).verdict
+        != "different"
+    )

@@ -18,8 +18,16 @@ def as_seen_early(new: Step, early: Step) -> Step:
         entries = _without_methods(entries, early)
     known = set(map(identity, early.entries)) if any(e.extended for e in entries) else set()
     kept = [
-        e for e in entries if not e.extended or (e.kind == "parameter" and identity(e) in known)
+        e
+        for e in entries
+        if not e.extended or (e.kind.startswith("parameter") and identity(e) in known)
     ]
+    # An object that is now looked into was a gap, and so stays unchecked.
+    opened = {(e.kind, e.model, e.name.rpartition(".")[0]) for e in entries if e.holder}
+    for gap in (e for e in early.entries if e.gap is not None and opened):
+        inside = (name for kind, model, name in opened if (kind, model) == (gap.kind, gap.model))
+        if any(f"{name}.".startswith(f"{gap.name}.") for name in inside):
+            kept.append(gap)
     return replace(new, entries=kept)
 
 

@@ -149,9 +149,7 @@ def _without_harmless(
         elif entry.kind == "skipped":
             yield pair
         elif not stepped[lacking]:
-            left_out[
-                f"The {having}'s optimizer, as the other run has none; weights are compared."
-            ] = None
+            left_out[f"An optimizer step that only the {having} made, beyond its weights."] = None
         elif (
             entry.kind == "settings"
             and not {(entry.model, entry.name, n) for n in (entry.call, None)} & idle

@@ -137,9 +137,9 @@ class CallLimits:
         precision = stored_precision(r, c) if number else precision_of(r, c)
         if r.independent and c.independent:
             return Context(flat_limit(precision, r.kind))
-        given = sources.everything | Error(*(n / LIMITS.gain for n in sources.gradients[:3]))
-        if not given.whole:
-            given = Error(sources.carried, sources.carried, sources.carried)
+        carried = Error(sources.carried, sources.carried, sources.carried)
+        given = sources.within_reach() | Error(*(n / LIMITS.gain for n in sources.gradients[:3]))
+        given = given if given.whole else carried
         unit = unit_roundoff("float32" if number else precision)
         added = (
             LIMITS.number_roundings * unit
@@ -151,7 +151,10 @@ class CallLimits:
             added = max(added, LIMITS.parent_roundings * sources.everything.unit)
         # What it was made from may be its error's only measure, so its scale is not judged.
         limit = limit_from(given, NONE, unit, added, r.kind)
-        return Context(limit._replace(scale=math.inf, row_scale=math.inf), given, sources.script)
+        # A hook may have passed it something from deeper inside, so up to that it is in doubt.
+        doubt = max(limit.doubt, LIMITS.gain * sources.everything.whole / limit.whole)
+        limit = limit._replace(scale=math.inf, row_scale=math.inf, doubt=doubt)
+        return Context(limit, given, sources.script)
 
     def of_loss(self, r: Entry, c: Entry, slope: float) -> Context:
         """Return the context of the loss at `backward`. `slope` is the norm of its gradient."""

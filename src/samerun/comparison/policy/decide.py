@@ -75,9 +75,11 @@ def hold(
     if guess is not None:
         under = LIMITS.direct if guess.direct else LIMITS.sketch_under
         above = LIMITS.direct if guess.direct else LIMITS.sketch_over
-    if abs(figures.scale) * share > limit.scale and is_scaled(figures, math.prod(shape)):
+    partly = abs(figures.scale) < LIMITS.scale_sure * figures.spread
+    most = limit.scale + limit.aligned * partly
+    if abs(figures.scale) * share > most and is_scaled(figures, math.prod(shape)):
         if over <= limit.doubt * above:
-            return "different", Excess("scale", abs(figures.scale), limit.scale / share)
+            return "different", Excess("scale", abs(figures.scale), most / share)
     elif figures.row_scale * share > limit.row_scale * above and over <= limit.doubt * above:
         return "different", Excess(
             "row_scale", figures.row_scale, limit.row_scale / share, _row(measured, shape)
@@ -90,8 +92,8 @@ def hold(
         return "close" if over <= 1 else "unchecked" if over <= limit.doubt else "different", excess
     # The extremes are exact, and a sketch says too little of single elements to blame one.
     sure = max(
-        ratio(value, most) / above
-        for name, value, most in tests
+        ratio(value, bound) / above
+        for name, value, bound in tests
         if name != "element" or guess.direct
     )
     extreme = (

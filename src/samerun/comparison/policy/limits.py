@@ -34,6 +34,8 @@ class Limits:
     scale_sums = 64  # or by a norm that was summed in another order
     scale_gain = 2  # what a call may make of a change of scale, as by squaring it
     scale_share = 0.25  # of the error, at the least
+    scale_sure = 0.6  # below this share, errors from weights that have trained apart may be it
+    scale_aligned = 0.5  # as up to this much of such an error lies along the signal
     scale_sigmas = 6  # and this far beyond what random errors would give
     scale_elements = 32  # too few to tell below this
     row_scale_gain = 2  # what a call may make of one row's error, as a change of that row's scale
@@ -82,6 +84,8 @@ class Limit(NamedTuple):
     doubt: float = 1.0
     rounding: float = 0.0
     """The size of error that rounding accounts for, beside a change of scale."""
+    aligned: float = 0.0
+    """What `scale` grows by where a change of scale is only the lesser part of the error."""
 
 
 @dataclass(frozen=True)

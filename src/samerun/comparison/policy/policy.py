@@ -170,6 +170,9 @@ class Policy:
                 )
             else:
                 context = self._context(pairs, at, r, c)
+                if self._sources.trained_apart:
+                    aligned = LIMITS.scale_aligned * context.given.whole
+                    context = context._replace(limit=context.limit._replace(aligned=aligned))
                 found, natural = self._judged(r, c, measured, context), context.limit.natural
                 error = error_of(measured, found, context.limit, unit) if unit else NONE
                 if found and content and len(self._decided) < _REMEMBERED:

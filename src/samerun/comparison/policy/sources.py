@@ -60,6 +60,8 @@ class Sources:
         self._weights: dict[Module, dict[str, Error]] = defaultdict(dict)
         self._earlier: dict[Module, Error] = {}
         """What each module's calls have had so far, for those that keep state."""
+        self.trained_apart = False
+        """Whether training has moved a weight differently in the two runs."""
         self._sizes: dict[Module, float] = {}
         self.script, self.everything, self.most_ever = Code(), NONE, NONE
         self.next_step()
@@ -129,6 +131,13 @@ class Sources:
     def activation_size(self, module: Module) -> float:
         """Return the root mean square of the last input that a module got."""
         return self._sizes.get(module, 0.0)
+
+    def within_reach(self) -> Error:
+        """Return the error of what the script, and the calls in progress, have been given."""
+        found = self.script.given
+        for call in self._open:
+            found |= call.given
+        return found
 
     def call_of(self, entry: Entry) -> Code:
         """Return the call whose boundary an entry lies on."""

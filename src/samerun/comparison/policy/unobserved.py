@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from samerun.comparison.policy.outcome import Outcome
-from samerun.core.entry import TRAINING_KINDS, Entry
+from samerun.core.entry import TRAINING_KINDS, WEIGHT_KINDS, Entry
 from samerun.core.run import Step
 from samerun.core.text import plain
 
@@ -64,7 +64,9 @@ def _in_both_recordings(pairs: list[Outcome], left_out: dict[str, None]) -> Iter
     for pair in pairs:
         entry = pair.entry
         alone = (
-            entry.extended and not (pair.reference and pair.candidate) and entry.kind != "parameter"
+            entry.extended
+            and not (pair.reference and pair.candidate)
+            and entry.kind not in WEIGHT_KINDS
         )
         inner = entry.holder is not None and entry.caller is not None
         if alone and (inner or place(entry) not in shared) and pair.status != "unchecked":

@@ -45,6 +45,9 @@ class History:
     whole: float = 0.0
     """The largest typical and whole errors that its gradients have had: an optimizer remembers."""
 
+    larger: float = 0.0
+    """How many times larger than the reference's the candidate's gradients have been."""
+
     @property
     def remembered(self) -> float:
         """The relative error that an optimizer's moments may hold."""
@@ -111,6 +114,8 @@ def state_difference(
     )
     gradients = one[first - 1], other[first - 1]
     history.typical = max(history.typical, _typical(gradients[1] - gradients[0], *gradients))
+    if r.stateful and history.remembered and not exact:  # a search keeps differences of gradients
+        return None
     for row, name in enumerate(names[0], first):
         if name in names[1]:
             ours, theirs = one[row], other[first + names[1].index(name)]
@@ -157,6 +162,10 @@ def judge_change(now: Both, measured: Measurement, history: History, drift: floa
     before, gradient = history.value.entries, history.gradient
     unit = unit_roundoff(stored_precision(*now))
     size, other_size, error = change_of(before, now)
+    if gradient is not None and history.larger > 1:  # noise, of which the reference has less
+        size = max(
+            size, min(other_size, LIMITS.gain * history.larger * size if size else other_size)
+        )
     rounding = LIMITS.update_roundings * unit * measured.figures.norm
     was = history.value.finding
     carried = (
@@ -165,6 +174,8 @@ def judge_change(now: Both, measured: Measurement, history: History, drift: floa
     floor = LIMITS.update_floor + LIMITS.parent_roundings * unit_roundoff(
         own_precision(*now) if now[0].computed_in else None
     )
+    if now[0].stateful and (history.remembered or carried):  # a search mixes many gradients
+        floor = max(floor, LIMITS.update_look)
     relative = ratio(max(error - rounding, 0.0), size)
     if gradient is None:
         limit = floor + LIMITS.gain * drift + ratio(LIMITS.sketch_over * carried, size)

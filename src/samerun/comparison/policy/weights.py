@@ -24,7 +24,7 @@ from samerun.comparison.policy.limits import (
 )
 from samerun.comparison.policy.sources import NONE, Error, Sources
 from samerun.comparison.policy.updates import History, Seen
-from samerun.comparison.result import Finding
+from samerun.comparison.result import Excess, Finding
 from samerun.core.dtypes import family
 from samerun.core.entry import Entry
 
@@ -102,6 +102,9 @@ class WeightPolicy:
                 and not (was and was.status == "different")
             ):
                 found = self._changed(r, c, measured, history, limit)
+            elif r.buffer and _is_rescaled(r, found, limit):
+                excess = Excess("scale", abs((found.scale or 1) - 1), LIMITS.doubt * limit.whole)
+                found = structs.replace(found, status="different", reason="values", excess=excess)
         error = known.error if repeat and known else error_of(measured, found, limit, unit)
         if not repeat and measured and measured.figures and max(r.shape, default=1) == r.size:
             # A vector is one more column of its module's weight, so each element is a row's error.
@@ -153,11 +156,14 @@ class WeightPolicy:
         trained, figures = history.gradient is not None, measured.figures
         assert figures is not None
         step = updates.judge_change((r, c), measured, history, self._drift[r.shape])
+        self._sources.trained_apart = True
         if trained and step.status != "different":
             self._drift[r.shape] = max(
                 self._drift[r.shape], min(ratio(figures.error, step.size), 1.0)
             )
             self._moved[r.shape] = max(self._moved[r.shape], min(figures.whole, 1.0))
+        if r.stateful and step.status == "different" and history.remembered:
+            step = step._replace(status="unchecked")
         found = measured_finding(r, measured, step.status, limit, step.excess)
         noise = step.status == "close" and figures.whole > default_limit(precision_of(r, c), r.kind)
         if step.status == "close":
@@ -190,6 +196,7 @@ class WeightPolicy:
         history.gradient = Seen((r, c), found, error, natural)
         if found and found.status != "different":
             history.whole = max(history.whole, min(found.rel_l2 or 0.0, 1.0))
+            history.larger = max(history.larger, found.rel_l2 or 0.0)
         if r.kind == "parameter_gradient" and r.digest:
             self._norms[0] += (error.whole * max(r.digest.norm, natural)) ** 2
             self._norms[1] += min(r.digest.norm, 1e150) ** 2
@@ -208,6 +215,12 @@ class WeightPolicy:
         if differs is None or not (self._rule.default or self._rule.exact or differs[2] is None):
             return None
         return finding(r, Measurement("constant", *differs[:2]), "different", excess=differs[2])
+
+
+def _is_rescaled(entry: Entry, found: Finding, limit: Limit) -> bool:
+    """Noise may swamp a running mean, but does not multiply all its elements by one factor."""
+    spread_out = entry.digest is not None and 2 * entry.digest.peak**2 < entry.digest.norm**2
+    return spread_out and abs((found.scale or 1) - 1) > LIMITS.doubt * limit.whole
 
 
 def _can_follow(before: tuple[Entry, Entry], now: tuple[Entry, Entry]) -> bool:

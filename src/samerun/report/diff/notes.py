@@ -45,7 +45,8 @@ def notes(comparison: Comparison) -> Iterator[str]:
         yield f"Only padded positions, where the attention mask is 0, differ{where}."
     if comparison.rtol is not None or comparison.atol is not None:
         yield f"Tolerance: rtol {short(comparison.rtol or 0)}, atol {short(comparison.atol or 0)}."
-    if noise := [found for found in findings if found.reason == "noise"]:
+    noise = [found for found in findings if found.reason == "noise"]
+    if noise and comparison.verdict != "different":
         amount = count(len(noise), "entry was", "entries were")
         yield f"{amount} set aside as rounding noise in a gradient, first {entry_name(noise[0])}."
     lead = lead_of(comparison) or next((f for f in findings if f.reason == "near_limit"), None)

@@ -1,6 +1,6 @@
 """A comparison as one page that needs nothing from outside."""
 
-from collections import Counter
+import statistics
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -86,22 +86,22 @@ def _given_limit(comparison: Comparison) -> float | None:
 def _error_by_step(
     comparison: Comparison, steps: list[int]
 ) -> tuple[dict[str, charts.Line], list[float]]:
-    """Return each group's largest error in each step, and the limit that most of it has."""
+    """Return each group's largest error in each step, and its median limit."""
     place = {step: number for number, step in enumerate(steps)}
     largest: dict[str, list[float]] = {}
-    limits: dict[str, Counter[float | None]] = {group: Counter() for group in _GROUPS}
+    limits: dict[str, list[float]] = {group: [] for group in _GROUPS}
     for found in comparison.findings:
-        if found.reason != "noise":
+        if found.reason != "noise" and found.kind not in ("settings", "optimizer_state", "skipped"):
             group = "logged" if found.kind in ("value", "loss") else "activations"
             group = "weights" if found.kind in WEIGHT_VALUE_KINDS else group
             group = "gradients" if found.kind in GRADIENT_KINDS else group
             errors = largest.get(group) or largest.setdefault(group, [0.0] * len(steps))
             errors[place[found.step]] = max(errors[place[found.step]], plotted(found))
-            limits[group][found.limit or _given_limit(comparison)] += 1
+            limits[group] += filter(None, [found.limit or _given_limit(comparison)])
     largest = {g: largest[g] for g in _GROUPS if g in largest} or {"all": [0.0] * len(steps)}
-    usual = {max(filter(None, seen), key=seen.__getitem__, default=0) for seen in limits.values()}
+    usual = {statistics.median_low(seen) for seen in limits.values() if seen}
     lines = {group: (np.array(steps), np.array(errors)) for group, errors in largest.items()}
-    return lines, sorted(filter(None, usual))
+    return lines, sorted(usual)
 
 
 def _details(

@@ -21,7 +21,9 @@ function figure(value, digits = 2) {
 
 const whole = (count) => count.toLocaleString("en");
 const isGradient = (row) => row.kind.endsWith("gradient");
-const label = (row, name = row.name) => `${isGradient(row) ? "gradient of " : ""}${name}${row.call ? ` (call ${row.call})` : ""}`;
+const PREFIXES = { settings: "settings for ", optimizer_state: "optimizer's state for ", optimizer_gradient: "optimizer's gradient of ", update: "update of ", recomputed: "recomputed ", optimizer_weight: "before its update, ", weight: "later, ", final_weight: "final " };
+const isBackward = (row) => isGradient(row) || row.kind in PREFIXES;
+const label = (row, name = row.name) => `${PREFIXES[row.kind] ?? (isGradient(row) ? "gradient of " : "")}${name}${row.call ? ` (call ${row.call})` : ""}`;
 
 // An axis is [low, high, place of low, place of high].
 const place = ([low, high, start, end], value) => start + ((value - low) / (high - low)) * (end - start);

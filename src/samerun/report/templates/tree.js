@@ -44,7 +44,7 @@ class Tree {
       node.children.push(leaf);
       this.leaves.set(row, leaf);
       for (; node; node = node.parent) {
-        for (const part of ["status", isGradient(row) ? "backward" : "forward"]) {
+        for (const part of ["status", isBackward(row) ? "backward" : "forward"]) {
           if (SEVERITY.indexOf(row.status) > SEVERITY.indexOf(node[part])) node[part] = row.status;
         }
       }

@@ -198,12 +198,13 @@ class ModuleRecorder(Listener):
         for weight, tensor in member.tensors():
             if only_buffers and not weight.buffer:
                 continue
-            site = weight.site(model)
+            # Early recorders may never have come by a weight that a bypassing call uses.
+            own = (
+                weight.site(model).with_facts(extended=True) if call.method else weight.site(model)
+            )
             fed = model.precision if weight.buffer else model.trained.get(weight.key)
             if weight.key not in model.recorded:
                 model.recorded.add(weight.key)
-                # Without a bypassing call, early recorders never came by this weight.
-                own = site.with_facts(extended=True) if call.method else site
                 self._sink.add("parameter", own, weight.key, weight.lasting(tensor), fed)
             if not only_buffers:
                 self._feed(call, model.trained.get(weight.key))
@@ -213,7 +214,7 @@ class ModuleRecorder(Listener):
                 elif coarser(so_far, dtype) != so_far:
                     call.notes[self].maybe_coarse = True
             if tensor.requires_grad and self._sink.wants(weight.key):
-                receiver = partial(self._parameter_gradient, model, site, weight.key)
+                receiver = partial(self._parameter_gradient, model, own, weight.key)
                 self._gradients.follow_parameter(weight.lasting(tensor), receiver)
         for child in member.children if descend else ():
             if child.path not in model.calls:

@@ -67,8 +67,13 @@ class OptimizerRecorder:
         running = getattr(self._thread, "step", None)
         if running and any(f is running.frame for f, _ in traceback.walk_stack(frame)):
             return False
-        self._thread.step = _Step(optimizer, frame)
+        self._thread.step, self._weights.in_search = _Step(optimizer, frame), False
         return True
+
+    def evaluating(self) -> None:
+        """The closure is about to run. If it has run before, this is a search, as L-BFGS makes."""
+        if (step := getattr(self._thread, "step", None)) is not None and step.given:
+            self._weights.searching([given.named.tensor for given in step.given])
 
     def read_inputs(self) -> None:
         """Record what the step is given. With a closure, that is known once it has run."""
@@ -125,6 +130,7 @@ class OptimizerRecorder:
         )
         with self._sink.unchanging():
             self._outputs(step.given, texts, lowest)
+        self._weights.in_search = False
 
     def _outputs(self, inputs: list[_Given], texts: list[str], lowest: str | None) -> None:
         for given in inputs:
@@ -135,7 +141,8 @@ class OptimizerRecorder:
             table = torch.stack([row.to(weight.device, dtype) for row in given.rows.values()])
             shard = adapter_of(weight).local_part(weight)[1]
             place = f"{list(weight.shape)}" + (f" from {shard.offset}" if shard else "")
-            labelled = site.with_facts(labels=(place, *list(given.rows)[3:]))
+            labels = place, *list(given.rows)[3:]
+            labelled = site.with_facts(labels=labels, stateful=self._weights.in_search)
             self._sink.add("optimizer_state", labelled, key, table, position=given.state_at)
             self._weights.record(Named(site.with_facts(computed_in=lowest), key, weight), "update")
 

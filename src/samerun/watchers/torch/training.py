@@ -122,6 +122,7 @@ class Training:
             return None
 
         def evaluate(*given: Any, **named: Any) -> Any:
+            outside_graphs(self._quietly, self._optimizers.evaluating)
             loss = closure(*given, **named)
             outside_graphs(self._quietly, self._optimizers.read_inputs)
             return loss

@@ -50,6 +50,7 @@ class TorchWatcher(Watcher):
         if not options.eager:
             undo.enter_context(self._functions.watching())
         undo.callback(stream.close)
+        undo.callback(self._weights.release)
         undo.callback(intercept.release)
         intercept.intercept(stream.handle)
 

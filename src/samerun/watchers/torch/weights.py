@@ -21,7 +21,7 @@ from samerun.watchers.torch.model import Model
 from samerun.watchers.torch.watched import WatchedModels
 
 _HELD_BYTES = 256 * 2**20
-"""Up to this much of the weights is kept alive to the end of a training step. A script's models
+"""Up to this much of the weights is kept alive after a training step. A script's models
 are often gone before its recording ends."""
 
 
@@ -64,10 +64,11 @@ class Weights(Listener):
         self._stepped: set[int] = set()
         self._with_gradients: set[int] = set()
         self._passes, self._recorded_at = 0, dict[str, int]()
-        self._held: list[Named] | None = None
-        """In a step that has trained, the weights to be recorded if the program ends in it."""
+        self._held: list[Named] = []
+        """The weights of the last step that trained, for the end of the recording."""
+        self._step_trains = False
         self._held_roots: list[nn.Module] = []
-        self._ever_trained = False
+        self._ever_trained = self.in_search = False
 
     def notice(self, modules: Iterable[nn.Module]) -> None:
         """Take note of modules that may never be called."""
@@ -96,7 +97,8 @@ class Weights(Listener):
     def trained(self) -> None:
         """A backward pass or an optimizer's step is about to happen, so weights may change."""
         self._passes, self._ever_trained = self._passes + 1, True
-        if self._held is None:
+        if not self._step_trains:
+            self._step_trains = True
             self._sort_out()
             found = [n for m in self._models.alive() for n in _named(m)]
             self._held = found if sum(n.tensor.nbytes for n in found) <= _HELD_BYTES else []
@@ -110,7 +112,8 @@ class Weights(Listener):
             self._stepped.add(id(named.tensor))
             if named.tensor.grad is not None:
                 self._with_gradients.add(id(named.tensor))
-        self._sink.add(kind, named.site, named.key, named.tensor)
+        site = named.site.with_facts(stateful=True) if self.in_search else named.site
+        self._sink.add(kind, site, named.key, named.tensor)
 
     def entered(self, call: Call, arguments: list[tuple[str, Any]]) -> None:
         """Record again what may have changed since this step first used it: by a hand-written
@@ -127,7 +130,7 @@ class Weights(Listener):
 
     def end_step(self) -> None:
         """Record the models that training may have changed without calling them."""
-        if self._held is not None:
+        if self._step_trains:
             self._wake()
             for model in self._models.alive():  # it ran where no call can be seen
                 if not model.ever_called and any(
@@ -138,17 +141,31 @@ class Weights(Listener):
             for model in (*idle, *(m for m in self._unwatched if m.name)):
                 for named in self._own(model):
                     self.record(named)
-        self._held, self._held_roots = None, []
+        self._step_trains = False
         self._stepped, self._with_gradients, self._recorded_at = set(), set(), {}
 
     def finish(self) -> None:
-        """Record the weights that the run ends with."""
-        called = [m for m in self._models.alive() if m.ever_called] if self._ever_trained else []
-        final = {(n.site.model, n.key): n for n in self._held or ()}
-        final |= {(n.site.model, n.key): n for model in called for n in _named(model)}
+        """Record the weights that the run ends with. Without training, only the buffers of a model
+        in training mode can have moved."""
+        self._step_trains = self._ever_trained
+        final = {(n.site.model, n.key): n for n in self._held}
+        for model in self._models.alive():
+            training = (root := model.root()) is not None and root.training
+            for named in _named(model) if model.ever_called else ():
+                if self._ever_trained or (training and named.site.buffer):
+                    final[model.name, named.key] = named
         with self._sink.unchanging():
             for named in final.values():
                 self.record(named, "final_weight")
+
+    def release(self) -> None:
+        """Let go of everything that was kept alive."""
+        self._held, self._held_roots = [], []
+
+    def searching(self, parameters: list[torch.Tensor]) -> None:
+        """An optimizer is about to call its closure again, with these parameters moved."""
+        self._stepped.update(map(id, parameters))
+        self.in_search = True
 
     def _sort_out(self) -> None:
         """Find the roots among the modules that have been noticed, and drop those now watched."""
