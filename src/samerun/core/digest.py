@@ -49,7 +49,7 @@ def summarise(array: Array, hash: str) -> Summary:
     if family(dtype) == "complex":
         flat = real_parts(flat)
     low, high, nonfinite = math.inf, -math.inf, 0
-    places = xxhash.xxh3_64()
+    places, above, below = xxhash.xxh3_64(), 0, 0
     # The running sums are held divided by `peak`, so no magnitude overflows or underflows them.
     peak, squares, sketch = 0.0, 0.0, np.zeros(flat.size if flat.size <= DIRECT else (4, COLUMNS))
     for number, start in enumerate(range(0, flat.size, _CHUNK)):
@@ -61,8 +61,9 @@ def summarise(array: Array, hash: str) -> Summary:
             finite = np.isfinite(chunk)
             nonfinite += chunk.size - int(np.count_nonzero(finite))
             places.update(number.to_bytes(8, "little"))
-            for mask in (finite, chunk == np.inf, chunk == -np.inf):
+            for mask in (finite, up := chunk == np.inf, down := chunk == -np.inf):
                 places.update(np.packbits(mask).data)
+            above, below = above + int(np.count_nonzero(up)), below + int(np.count_nonzero(down))
             least = float(chunk.min(where=finite, initial=np.inf))
             most = float(chunk.max(where=finite, initial=-np.inf))
             chunk = np.where(finite, chunk, chunk.dtype.type(0))
@@ -85,7 +86,10 @@ def summarise(array: Array, hash: str) -> Summary:
     if low > high:
         low = high = 0.0
     norm = min(math.sqrt(squares) * peak, sys.float_info.max)
-    digest = Digest(hash, norm, low, high, nonfinite, places.hexdigest() if nonfinite else "")
+    digest = Digest(hash, norm, low, high)
+    if nonfinite:
+        kinds = (nonfinite - above - below, above, below)
+        digest = Digest(hash, norm, low, high, nonfinite, places.hexdigest(), kinds)
     stored = sketch_dtype(dtype)
     return Summary(digest, sketch.reshape(-1)[: 4 * COLUMNS * 4 // stored.itemsize].astype(stored))
 

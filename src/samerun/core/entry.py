@@ -47,6 +47,8 @@ class Digest(Struct, frozen=True, omit_defaults=True, gc=False):
     high: float = 0.0
     nonfinite: Count = 0
     nonfinite_hash: str = ""
+    nonfinite_kinds: tuple[Count, Count, Count] | None = None
+    """How many elements are NaN, +inf and -inf. Early releases did not count them apart."""
 
     @property
     def peak(self) -> float:
@@ -113,6 +115,8 @@ class Entry(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
     caller: str | None = None
     """The module whose `forward` made this call; None for an outermost call."""
     buffer: bool = False
+    trainable: bool = False
+    """A `parameter` that required a gradient when its step first used it."""
     dtype: str | None = None
     shape: Shape = ()
     shard: Shard | None = None

@@ -205,7 +205,8 @@ class ModuleRecorder(Listener):
             fed = model.precision if weight.buffer else model.trained.get(weight.key)
             if weight.key not in model.recorded:
                 model.recorded.add(weight.key)
-                self._sink.add("parameter", own, weight.key, weight.lasting(tensor), fed)
+                site = own.with_facts(trainable=tensor.requires_grad and not weight.buffer)
+                self._sink.add("parameter", site, weight.key, weight.lasting(tensor), fed)
             if not only_buffers:
                 self._feed(call, model.trained.get(weight.key))
                 dtype, so_far = dtype_name(tensor.dtype), self.thread.precision
