@@ -12,18 +12,11 @@ from samerun.storage.checkpoints import folder as checkpoints
 from samerun.storage.checkpoints.as_run import CheckpointRun
 from samerun.storage.children import open_with_children
 from samerun.storage.documents import read_json
-from samerun.storage.foreign import archives, dumps, weights
+from samerun.storage.foreign import dumps, folders, formats
+from samerun.storage.foreign.distributed import METADATA
 from samerun.storage.run_folder import RunFolder
 
 RunLike = str | os.PathLike[str] | Run
-
-_BY_SUFFIX = {
-    ".safetensors": weights.read_safetensors,
-    ".json": weights.read_shard_index,
-    ".npy": archives.read_npy,
-    ".npz": archives.read_npz,
-    **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt"), archives.read_torch),
-}
 
 
 def open_run(path: RunLike) -> Run:
@@ -40,20 +33,24 @@ def open_run(path: RunLike) -> Run:
             return CheckpointRun(path) if kind == checkpoints.KIND else open_with_children(path)
         if found := dumps.find_dumps(path):
             return dumps.DumpFolder(path, found)
-        return weights.read_folder(path) or RunFolder(path)
+        return folders.read_folder(path) or RunFolder(path)
     if checkpoints.SAVE_FILE.fullmatch(path.name):
         return CheckpointRun(path)
-    if path.is_file() and path.suffix.lower() in _BY_SUFFIX:
-        return _BY_SUFFIX[path.suffix.lower()](path)
-    kinds = ", ".join(suffix for suffix in _BY_SUFFIX if suffix != ".json")
-    raise FormatError(f"{path} is not a samerun run, a TensorDumper folder or one of {kinds}")
+    if not path.is_file():
+        raise FormatError(f"{path} is neither a file nor a folder")
+    if path.suffix.lower() == ".json":
+        return folders.read_shard_index(path)
+    if METADATA.fullmatch(path.name):
+        return open_run(path.parent)
+    return formats.read_file(path)
 
 
 def load(path: str | os.PathLike[str]) -> Run:
     """Open a run, or a file of tensors, and list its entries. `Entry.array` reads a tensor.
 
     Args:
-        path: A run, a checkpoint, a TensorDumper folder, or a safetensors, NumPy or torch file.
+        path: A run, a checkpoint, a TensorDumper folder, a safetensors, NumPy, torch or pickle
+            file, or a folder of such files.
 
     Example:
         >>> import numpy as np
