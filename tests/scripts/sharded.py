@@ -6,7 +6,9 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from models import Net
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -133,6 +135,20 @@ def resume():
     assert collectives() == before
     train("turns", again, fresh, range(2, 4))
     assert all(map(torch.equal, weights(model), weights(again))), "the resumed run differs"
+
+
+def save_distributed():
+    model, optimizer = start("fsdp")
+    train("turns", model, optimizer, range(1))
+    for name in ("saved", "changed"):
+        weights, moments = get_state_dict(model, optimizer)
+        dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=f"dcp-{name}")
+        os.makedirs(f"parts-{name}", exist_ok=True)
+        torch.save(weights, f"parts-{name}/rank{rank}.pt")
+        if name == "saved":
+            whole = {key: tensor.full_tensor() for key, tensor in weights.items()}
+            torch.save({"model": whole}, f"whole-{rank}.pt")
+        model.gain.data.to_local()[-1] += rank
 
 
 def save_on_rank_zero():

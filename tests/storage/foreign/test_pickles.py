@@ -16,6 +16,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from fuzzing import fuzz
 from models import Net
 
 import samerun
@@ -249,3 +251,19 @@ def test_arrays_inside_unknown_classes_stay_off_the_heap(tmp_path, theirs, monke
     tracemalloc.stop()
     assert [finding.mismatches for finding in found] == [2**22, 2**21]
     assert peak < 2**24
+
+
+def test_damage_gives_a_result_or_a_clear_error(tmp_path, theirs):
+    (samples := tmp_path / "samples").mkdir()
+    kinds = {k: v for k, v in tensors().items() if not k.startswith("torch.")}
+    objects = {k: v for k, v in checkpoint(theirs, 1).items() if k not in ("rng", "raw", "text")}
+    arrays = [np.ones((2, 3)).T, np.zeros(1, "i2,2f4"), np.array(["2020"], "M8[D]"), np.float32(1)]
+    torch.save(kinds, samples / "tensors.pt")
+    torch.save(objects, samples / "objects.pt", pickle_protocol=4)
+    torch.save(torch.nn.Linear(2, 2), samples / "old.pt", _use_new_zipfile_serialization=False)
+    np.savez(samples / "arrays.npz", x=arrays[1], meta={"a": arrays[0]})
+    for protocol in (2, 5):
+        (samples / f"arrays{protocol}.pkl").write_bytes(pickle.dumps(arrays, protocol))
+    dcp.save({"w": torch.ones(2, 3), "step": 1}, checkpoint_id=samples / "sharded", no_dist=True)
+
+    fuzz("checkpoint", samples)

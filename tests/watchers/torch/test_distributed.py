@@ -18,6 +18,7 @@ JOBS = {
     1: "plain plain+eps plain+twice",
     2: "fsdp fsdp+turns fsdp+blocks fsdp+moved fsdp+turns+eps fsdp+spoilt fsdp+turns+spoilt "
     "fsdp+digest ddp+turns tp log_placements replay resume save_on_rank_zero "
+    "save_distributed "
     "ddp+turns+twice fsdp+turns+twice ddp+turns+twice+unsynced fsdp+turns+twice+unsynced",
     4: "hsdp+turns log_placements",
 }
@@ -163,3 +164,13 @@ def test_a_shard_is_not_restored_into_a_whole_weight(runs):
     ):
         samerun.Checkpoint(runs / "checkpoint", optimizer=optimizer).restore()
     assert samerun.compare(runs / "checkpoint", runs / "checkpoint").verdict == "identical"
+
+
+def test_what_fsdp2_saves_compares_with_a_changed_copy(runs):
+    (found,) = samerun.compare(runs / "dcp-saved", runs / "dcp-changed").findings
+    (part,) = samerun.compare(runs / "parts-saved", runs / "parts-changed").findings
+    whole = samerun.compare(runs / "whole-0.pt", runs / "dcp-saved", ignore=["optimizer.*"])
+
+    assert (found.name, found.index) == ("model.gain", (4, 0))
+    assert (part.name, part.index) == ("rank1.gain", (1, 0))
+    assert whole.verdict == "identical"
