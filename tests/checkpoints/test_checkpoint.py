@@ -122,7 +122,7 @@ def test_traceable_objects(tmp_path):
 def test_is_restorable():
     assert is_restorable(np.zeros(100)) == is_restorable([torch.zeros(200)]) == (True, 800)
     assert is_restorable(np.zeros(100), memory_limit=799) == (False, 800)
-    assert not any(is_restorable(value)[0] for value in (len, [object()], np.array([None])))
+    assert not any(is_restorable(value)[0] for value in (len, [object()], np.array([len])))
 
 
 def test_wrappers_make_no_difference(tmp_path):

@@ -13,6 +13,7 @@ from typing import Any
 
 from samerun.adapters import nests, objects, randomness, variables
 from samerun.adapters.registry import ancestry
+from samerun.checkpoints import composite_arrays, plain_values
 from samerun.core import dtypes
 from samerun.core.dtypes import Array
 from samerun.core.entry import Shard
@@ -115,11 +116,10 @@ class Encoder:
         return [(self.encode(key, path), self.encode(item, f"{path}.{key}")) for key, item in items]
 
     def _tagged(self, value: Any, kind: type, path: str) -> Tagged:
-        if kind in (str, bytes, bytearray):
-            content = value.encode(errors="surrogatepass") if kind is str else value
-            return Tagged(kind.__name__, note=content.hex())
-        if kind is complex:
-            return Tagged("complex", note=repr(value))
+        if (text := plain_values.to_text(value)) is not None:
+            return Tagged(text[0], note=text[1])
+        if (composite := composite_arrays.take_apart(value)) is not None:
+            return Tagged("composite", [("", self.encode(composite[1], path))], composite[0])
         if isinstance(value, enum.Enum):
             return Tagged("enum", note=value.name)
         if isinstance(value, PurePath):
@@ -146,6 +146,11 @@ class Encoder:
             return Tagged("variables", [*parts, *extra], len(held) - metrics)
         if has_state_dict(value) or is_traceable(kind):
             return self._object(value, path)
+        base: Any
+        if base := next((base for base in plain_values.BASES if isinstance(value, base)), None):
+            (plain,) = base.__getnewargs__(value)
+            own = self._parts(stored_attributes(value).items(), path)
+            return Tagged("subclass", [("", self.encode(plain, path)), *own], kind.__name__)
         if isinstance(value, Mapping):
             name = next(
                 (name for name, base in MAPPINGS.items() if isinstance(value, base)), "dict"
@@ -170,8 +175,8 @@ class Encoder:
         try:
             if isinstance(tensor, nests.Gap):
                 raise TypeError(tensor.reason)
-            if "numpy.MaskedArray" in ancestry(type(tensor)):
-                raise TypeError("a masked array cannot be restored")
+            if getattr(getattr(tensor, "dtype", None), "names", None):
+                raise TypeError("it is one record of a structured array")
             origin = ["scalar"] if scalar else variables.origin(tensor)
             name = objects.dtype_name(tensor)
             item = dtypes.by_name(

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from samerun.adapters import objects, randomness, variables
-from samerun.adapters.nests import is_distributed
+from samerun.adapters.nests import is_distributed, is_torch_tensor
 from samerun.adapters.registry import ancestry
+from samerun.checkpoints import composite_arrays, plain_values
 from samerun.checkpoints.encoding import MAPPINGS, SEQUENCES, has_state_dict, module_state
 from samerun.core.errors import FormatError, SamerunError, UsageError
 from samerun.setup.introspection import stored_attributes
@@ -25,18 +26,14 @@ from samerun.storage.checkpoints.folder import CheckpointFile, State, Tagged
 ABSENT: Any = object()
 Action = Callable[[], object]
 
-_ATOMS: dict[str, Callable[[str], Any]] = {
-    "int": partial(int, base=16),
-    "float": float,
-    "complex": complex,
-    "bytes": bytes.fromhex,
-    "bytearray": bytearray.fromhex,
-    "str": lambda text: bytes.fromhex(text).decode(errors="surrogatepass"),
-}
-
 
 class MisfitError(UsageError):
     """A live object cannot take what was saved. The message names the member and key."""
+
+
+def _other_shape(path: str, saved: Any, live: Any) -> MisfitError:
+    was, now = (f"{objects.dtype_name(t)}{list(t.shape)}" for t in (saved, live))
+    return MisfitError(f"{path} was saved as {was}, and now is {now}")
 
 
 class Plan:
@@ -87,8 +84,13 @@ class Plan:
         if not isinstance(state, Tagged):
             return state
         tag = state.tag
-        if tag in _ATOMS:
-            return _ATOMS[tag](state.note)
+        if tag in plain_values.FROM_TEXT:
+            return plain_values.FROM_TEXT[tag](state.note)
+        if tag == "subclass":
+            return self._subclass(state, live, path)
+        if tag == "composite":
+            saved = composite_arrays.put_together(state.note, self._only(state, path))
+            return saved if fresh else self._composite(saved, live, path)
         if tag == "path":
             return Path(self._only(state, path))
         if tag == "tensor" and (self._file.shard(state) or (not fresh and is_distributed(live))):
@@ -138,10 +140,31 @@ class Plan:
             raise FormatError(f"{self._file.path} is damaged: {path} is empty")
         return self._value(state.parts[0][1], pattern, path, fresh=True)
 
+    def _subclass(self, state: Tagged, live: Any, path: str) -> Any:
+        """A subclass of `str` or `float` is known only from the value that it replaces."""
+        plain = self._only(state, path)
+        if type(live).__name__ != state.note or not isinstance(live, type(plain)):
+            return plain
+        made = type(plain).__new__(type(live), plain)
+        self._attributes(state, made, path)
+        return made
+
+    def _composite(self, saved: Any, live: Any, path: str) -> Any:
+        if composite_arrays.fits(live, saved):
+            self._writes.append(partial(composite_arrays.overwrite, live, saved))
+            return live
+        if objects.is_tensor(type(live)) and variables.is_variable(live):
+            raise _other_shape(path, saved, live)
+        return saved
+
     def _tensor(self, state: Tagged, live: Any, path: str) -> Any:
         stored = self._file.stored(state)
         if state.note[1] == "scalar":
             return self._file.view(stored).copy()[()]
+        if composite_arrays.is_sparse(live):
+            return self._composite(
+                variables.make(self._file.view(stored), *state.note[1:]), live, path
+            )
         if objects.is_tensor(type(live)):
             shape, dtype = tuple(live.shape), objects.dtype_name(live)
             fits = dtype == self._file.view(stored).dtype.name
@@ -244,11 +267,18 @@ class Plan:
         if lonely := sorted(keys.keys() ^ parts.keys()):
             where = "was not saved" if lonely[0] in keys else "was saved, and the model lacks it"
             raise MisfitError(f"{path}.{lonely[0]} {where}")
-        loaded, checked = copy.copy(current), True
+        loaded, checked, sparse = copy.copy(current), True, {}
         for key, part in parts.items():
             now = current[keys[key]]
             tensor = isinstance(part, Tagged) and part.tag == "tensor" and self._file.stored(part)
-            if (
+            if composite_arrays.is_sparse(now) or (
+                isinstance(part, Tagged) and part.note == "sparse" and is_torch_tensor(now)
+            ):
+                # torch's own load fails where the number of stored elements has changed.
+                sparse[key] = self._value(part, ABSENT, f"{path}.{key}", fresh=True)
+                if not composite_arrays.fits(now, sparse[key]):
+                    raise _other_shape(f"{path}.{key}", sparse[key], now)
+            elif (
                 tensor
                 and isinstance(part, Tagged)
                 and (self._file.shard(part) or is_distributed(now))
@@ -291,13 +321,17 @@ class Plan:
         if checked:
             self._writes.append(partial(live.load_state_dict, loaded))
         else:
+            unchanged = {id(current[keys[key]]): current[keys[key]] for key in sparse}
             self._loads.append(
                 (
                     path,
                     partial(live.load_state_dict, loaded),
-                    partial(live.load_state_dict, copy.deepcopy(current)),
+                    partial(live.load_state_dict, copy.deepcopy(current, unchanged)),
                 )
             )
+        held = live.state_dict(keep_vars=True) if sparse else {}
+        for key, saved in sparse.items():
+            self._writes.append(partial(composite_arrays.overwrite, held[keys[key]], saved))
         self._attributes(state, modules[0], path)
 
     def _object(self, state: Tagged, live: Any, path: str) -> None:

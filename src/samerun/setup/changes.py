@@ -268,6 +268,9 @@ def _comparable(environment: dict[str, Any], other: dict[str, Any]) -> dict[str,
                 for key, value in kept[name].items()
                 if key in known and value is not None
             }
+    for name in ("torch", "jax", "tensorflow", "keras"):  # an earlier samerun read fewer switches
+        if isinstance(kept.get(name), dict) and isinstance(other[name], dict):
+            kept[name] = {key: value for key, value in kept[name].items() if key in other[name]}
     if isinstance(kept.get("argv"), list):
         kept["argv"] = _options([str(word) for word in kept["argv"]])
     return kept

@@ -28,15 +28,15 @@ _wrappers: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 @overload
 def traceable(cls: C, /, *, whitelist: Names = (), blacklist: Names = ()) -> C: ...
 @overload
-def traceable(*, whitelist: Names = (), blacklist: Names = ()) -> Callable[[C], C]: ...
-def traceable(cls: Any = None, /, *, whitelist: Names = (), blacklist: Names = ()) -> Any:
+def traceable(whitelist: Names = (), blacklist: Names = ()) -> Callable[[C], C]: ...
+def traceable(cls: Any = None, /, blacklist: Names = (), *, whitelist: Names = ()) -> Any:
     """Make a class and its subclasses remember the arguments that each object was built with.
 
     `describe` and recordings then show those arguments, and a `Checkpoint` can save the object's
     attributes. Use it as `@traceable`, `@traceable(...)` or `traceable(TheirClass)`.
 
     Args:
-        cls: The class. It is changed in place, and returned.
+        cls: The class. It is changed in place, and returned. Names in its place are the whitelist.
         whitelist: The names of the only attributes that a checkpoint keeps.
         blacklist: The names of attributes that a checkpoint leaves out. Give at most one list.
 
@@ -48,6 +48,8 @@ def traceable(cls: Any = None, /, *, whitelist: Names = (), blacklist: Names = (
         >>> samerun.describe(Augment(0.5))["Augment"].arguments
         {'strength': 0.5, 'flip': True}
     """
+    if isinstance(cls, str | tuple | list) and not whitelist:  # FastEstimator's order
+        cls, whitelist = None, cls
     lists = tuple(
         (names,) if isinstance(names, str) else tuple(names) for names in (whitelist, blacklist)
     )

@@ -62,3 +62,47 @@ def optimizer_mismatch(optimizer: torch.optim.Optimizer, state: dict[str, Any]) 
                         f"and its parameter has {list(parameter.shape)}"
                     )
     return None
+
+
+def sparse_parts(tensor: torch.Tensor) -> dict[str, Any]:
+    """Return all that a sparse tensor holds. Which zeros it stores matters to training."""
+    tensor = tensor.detach()
+    if tensor.is_sparse:
+        tensor = tensor.coalesce()
+        indices = [tensor.indices()]
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        indices = [tensor.crow_indices(), tensor.col_indices()]
+    else:
+        indices = [tensor.ccol_indices(), tensor.row_indices()]
+    layout, shape = str(tensor.layout).removeprefix("torch."), tuple(tensor.shape)
+    return {"layout": layout, "shape": shape, "indices": indices, "values": tensor.values()}
+
+
+def sparse_from_parts(parts: dict[str, Any]) -> torch.Tensor:
+    """Undo `sparse_parts`. Indices from a file are checked, since bad ones would crash torch."""
+    arguments, layout = (*parts["indices"], parts["values"], parts["shape"]), parts["layout"]
+    if layout == "sparse_coo":
+        return torch.sparse_coo_tensor(*arguments, check_invariants=True, is_coalesced=True)
+    layout = getattr(torch, layout)
+    return torch.sparse_compressed_tensor(*arguments, layout=layout, check_invariants=True)
+
+
+def overwrite_sparse(live: torch.Tensor, saved: torch.Tensor) -> None:
+    """Copy where either tensor is sparse. `live` keeps its layout, and may store more or fewer
+    elements afterwards. A detached sparse tensor shares nothing that this changes."""
+    saved = saved.to(live.device)
+    if saved.layout != live.layout:
+        saved = saved.to_dense()
+        if live.is_sparse:
+            saved = saved.to_sparse(live.sparse_dim())
+        elif live.layout != torch.strided:
+            blocked = live.layout in (torch.sparse_bsr, torch.sparse_bsc)
+            block = live.detach().values().shape[-2:] if blocked else None
+            saved = saved.to_sparse(layout=live.layout, blocksize=block)
+    with torch.no_grad():
+        if live.layout not in (torch.strided, torch.sparse_coo):
+            trainable = live.requires_grad  # torch resizes no tensor that is
+            live.requires_grad_(False).resize_as_sparse_(saved).copy_(saved)
+            live.requires_grad_(trainable)
+        else:
+            live.copy_(saved)
