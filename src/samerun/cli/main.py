@@ -15,7 +15,7 @@ from samerun.cli.isolate import isolate
 from samerun.cli.record import record
 from samerun.cli.report import report
 from samerun.cli.show import show
-from samerun.core.errors import SamerunError
+from samerun.core.errors import CommandError, SamerunError
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]}, invoke_without_command=True)
@@ -36,7 +36,9 @@ def main() -> None:
     """Run the command. It returns an exit status, or the user's program to run in its place."""
     try:
         outcome = samerun.main(prog_name="samerun", standalone_mode=False)
-    except click.Abort:
+    except click.Abort as abort:
+        for note in getattr(abort.__cause__, "__notes__", ()):
+            click.echo(f"samerun: {note}", err=True)
         outcome = 130
     except SystemExit:  # click's answer to a closed pipe is 1, which here means "different"
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -44,7 +46,8 @@ def main() -> None:
     except Exception as error:
         if os.environ.get("SAMERUN_DEBUG", "0") not in ("", "0"):
             traceback.print_exc()
-        click.echo(f"samerun: {_one_line(error)}", err=True)
+        message = error if isinstance(error, CommandError) else _one_line(error)
+        click.echo(f"samerun: {message}", err=True)
         outcome = 2
     if callable(outcome):
         outcome()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from samerun.cli.diff import tolerance_options
+from samerun.core.errors import CommandError
 
 if TYPE_CHECKING:
     from samerun.recording.launcher import Program
@@ -63,6 +64,14 @@ def program_of(module: str | None, words: tuple[str, ...]) -> "Program":
 @click.option(
     "--dither-seed", type=click.IntRange(1), metavar="N", help="--dither with another seed."
 )
+@click.option(
+    "--ops", multiple=True, metavar="GLOB", help="Record each operation inside these modules."
+)
+@click.option("--widen", is_flag=True, help="Run half-precision code in float32.")
+@click.option(
+    "--stop-after", type=click.IntRange(1), metavar="N", help="End the program after N steps."
+)
+@click.option("--exec", metavar="COMMAND", help="Record the Python processes of this command.")
 @click.option("--replay", metavar="DIR", help="Judge each module on this run's inputs.")
 @click.option(
     "--against",
@@ -77,15 +86,19 @@ def program_of(module: str | None, words: tuple[str, ...]) -> "Program":
 @click.argument("words", nargs=-1, metavar="SCRIPT [ARGS]...")
 def record(
     output: str, module: str | None, words: tuple[str, ...], alone: bool, **options: Any
-) -> Callable[[], None]:
+) -> Callable[[], None] | int:
     """Run a script unchanged, and record what its models compute."""
     from samerun.recording import recording
     from samerun.recording.launcher import launch
 
-    program = program_of(module, words)
     options["dither"] = options.pop("dither_seed") or options["dither"]
     # By identity, since a tolerance of 0 is one that was given.
     given = {k: v for k, v in options.items() if v is not None and v is not False and v != ()}
+    if "exec" in given:
+        if module is not None or words:
+            raise click.UsageError('--exec takes the whole command in quotes: --exec "python a.py"')
+        return _execute(output, given)
+    program = program_of(module, words)
     started = recording.record(output, per_rank=not alone, **given).__enter__()
 
     def run() -> None:
@@ -95,3 +108,15 @@ def record(
             sys.exit(started.comparison.exit_status)
 
     return run
+
+
+def _execute(output: str, options: dict[str, Any]) -> int:
+    """Return the command's own exit status, as a shell would give it."""
+    from samerun.recording import recording
+
+    try:
+        recording.record(output, **options)
+    except CommandError as error:
+        click.echo(f"samerun: {error}", err=True)
+        return 128 - error.status if error.status < 0 else error.status or 2
+    return 0

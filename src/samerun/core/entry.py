@@ -227,3 +227,8 @@ class Coverage(Struct, frozen=True, omit_defaults=True):
     trained: bool = False
     dither: int | None = None
     """The seed of the noise that was added, if any was."""
+    ops: tuple[str, ...] = ()
+    """Globs on the modules whose operations were recorded."""
+    widened: bool = False
+    stopped_at: int | None = None
+    """The first step that did not run, where `stop_after` ended the program."""

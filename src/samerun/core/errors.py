@@ -38,6 +38,18 @@ class StateError(SamerunError, RuntimeError):
     """A call that is not possible at this moment."""
 
 
+class CommandError(SamerunError, RuntimeError):
+    """A user's command that gave no run. The last lines of its `output` follow the message."""
+
+    def __init__(self, message: str, output: str = "", status: int = 0) -> None:
+        super().__init__(message, output, status)
+        self.message, self.output, self.status = message, output, status
+
+    def __str__(self) -> str:
+        quoted = "".join(f"\n  | {line}" for line in self.output.splitlines())
+        return f"{self.message}. Its last output:{quoted}" if quoted else self.message
+
+
 class MissingExtraError(SamerunError, ImportError):
     """An optional dependency that is not installed."""
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 if TYPE_CHECKING:
     from samerun.core.dtypes import Array
     from samerun.core.entry import Shard
+    from samerun.core.operation import Operation
 
 
 class ArrayAdapter:
@@ -113,6 +114,12 @@ class Sink(Protocol):
     ) -> None:
         """Copy a leaf into the current step, as call `call` or the next free one after it."""
 
+    def wants_operations(self) -> bool:
+        """Whether the operations of the current step are recorded."""
+
+    def operation(self, operation: Operation) -> None:
+        """Add an operation to the current step."""
+
     def unchanging(self) -> AbstractContextManager[None]:
         """The values added within this block do not change before it ends, which spares a copy."""
 
@@ -163,6 +170,8 @@ class WatchOptions(NamedTuple):
     eager: bool = False
     replay: ReplaySource | None = None
     dither: int | None = None
+    ops: tuple[str, ...] = ()
+    widen: bool = False
 
 
 class Watcher:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from samerun.core.description import Setup
 from samerun.core.entry import TRAINING_KINDS, Coverage, Entry, Unobserved
+from samerun.core.operation import Operation
 
 _FACTS = (
     "path", "steps", "cut_short", "never_called", "replayed", "start", "command", "flat",
@@ -37,6 +38,7 @@ class Run(ABC):
         steps: Each rank's step numbers, in order.
         entries: Every entry, by step, rank and position.
         setup: What the run built, and its environment.
+        operations: What ran inside the modules that `ops` chose.
 
     Example:
         >>> with samerun.record("runs/a"):
@@ -82,6 +84,16 @@ class Run(ABC):
     def read_stretches(self, rank: int, step: int) -> Iterator[Step]:
         """Yield the step whole or, if that would take too much memory, a stretch at a time."""
         yield self.read_step(rank, step)
+
+    def read_operations(self, rank: int, step: int) -> list[Operation]:
+        """Read the operations of one step, in order. Only a run recorded with `ops` has any."""
+        return []
+
+    @cached_property
+    def operations(self) -> list[Operation]:
+        """Every operation, by step, rank and number."""
+        places = sorted((step, rank) for rank, steps in self.steps.items() for step in steps)
+        return [found for step, rank in places for found in self.read_operations(rank, step)]
 
     def has_step(self, rank: int, step: int) -> bool:
         """Whether `read_step` can read this step."""
@@ -171,3 +183,6 @@ class RunView(Run):
 
     def setup_of(self, rank: int) -> Setup:
         return self.run.setup_of(rank)
+
+    def read_operations(self, rank: int, step: int) -> list[Operation]:
+        return self.run.read_operations(rank, step)

@@ -130,6 +130,15 @@ class Background:
         """Start the next step afresh, even if it has the number of the last."""
         self._send(self._writer.restart)
 
+    def write(self, write: Callable[[Path], None] | None) -> None:
+        """Have `write` store something in the rank's folder."""
+        if write is not None:
+            self._send(partial(write, self._home))
+
+    def write_draft(self, step: int) -> None:
+        """Store the unfinished step as it is so far."""
+        self._send(partial(self._writer.write_draft, step))
+
     def write_setup(self, setup: Setup) -> None:
         """Store the setup, in place of an earlier one."""
         self._send(partial(write_document, self._home / layout.SETUP, storable(setup)))

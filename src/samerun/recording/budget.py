@@ -1,5 +1,6 @@
 """Deciding which tensors are kept in full."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from samerun.core.dtypes import Array
@@ -16,7 +17,7 @@ class Budget:
     def __init__(self, folder: Path, size: int) -> None:
         self._activations = TensorStore(folder, "values")
         self._weights = TensorStore(folder, "weights")
-        self._left = size
+        self._size = self._left = size
         self._overflowed = False
 
     @property
@@ -41,6 +42,15 @@ class Budget:
                 return
             self._left -= array.nbytes
         (self._weights if weight else self._activations).put(hash, array)
+
+    def save(self) -> Callable[[str], str | None]:
+        """Write what can be written in the middle of a step, and return how to locate that.
+        Weights that take up much of the budget stay on trial."""
+        self._activations.flush()
+        if self._weights.fresh_bytes() > self._size / 100:
+            return self._activations.locate
+        self._weights.flush()
+        return self.locate
 
     def flush(self) -> None:
         """Make what is stored final. Once an activation has not fitted, later steps get digests."""

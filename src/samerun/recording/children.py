@@ -6,9 +6,11 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from samerun.adapters.ranks import Job, current_job, job_of_process_group
@@ -19,16 +21,21 @@ from samerun.storage.new_run import claim
 VARIABLE = "SAMERUN_CHILDREN"
 """Holds the folder for child processes, and their options. `startup/sitecustomize.py` reads it."""
 STARTUP = str(Path(__file__).with_name("startup"))
+_HOLD_LOCKS = {"samerun.recording.collector", "samerun.recording.recording"}
 
 
-def environment_for_children(folder: Path, options: Options) -> dict[str, str]:
+def environment_for_children(
+    folder: Path, options: Options, environment: Mapping[str, str], replay: Path | None = None
+) -> dict[str, str]:
     """Return the variables that make every Python started with them record into `folder`."""
-    paths = [STARTUP, *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [STARTUP, *filter(None, [environment.get("PYTHONPATH")])]
     settings = {"folder": str(folder), **options.as_arguments()}
+    if replay is not None:
+        settings["replay"] = str(replay.absolute())
     return {VARIABLE: json.dumps(settings), "PYTHONPATH": os.pathsep.join(paths)}
 
 
-def claim_for_child(folder: Path, finish: Callable[[BaseException | None], None]) -> Path | None:
+def claim_for_child(folder: Path, finish: Callable[[BaseException | None], object]) -> Path | None:
     """Make this process's folder, and see that `finish` is called however the process ends.
     Return None in a DataLoader's worker, whose batches the parent records."""
     data = sys.modules.get("torch.utils.data")
@@ -51,7 +58,13 @@ def claim_for_child(folder: Path, finish: Callable[[BaseException | None], None]
         finally:
             plain_exit(status)
 
-    def terminated(number: int, _: object) -> None:  # how a Pool ends its idle workers
+    def terminated(number: int, frame: FrameType | None) -> None:  # how a Pool ends its workers
+        modules = {running.f_globals.get("__name__") for running, _ in traceback.walk_stack(frame)}
+        if modules & _HOLD_LOCKS:  # finishing now would wait for this very thread
+            again = threading.Timer(0.01, os.kill, (owner, number))
+            again.daemon = True
+            again.start()
+            return
         end()
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
@@ -69,11 +82,12 @@ def _claim(folder: Path) -> Path:
     job = current_job() if current_job().world_size > 1 else job_of_process_group()
     if job.world_size > 1:
         with suppress(OccupiedError):
-            return claim(folder / f"{_started(os.getppid())}-job", False, job)
-    return claim(folder / _started(os.getpid()), False, Job())
+            return claim(folder / f"{process_name(os.getppid())}-job", False, job)
+    return claim(folder / process_name(os.getpid()), False, Job())
 
 
-def _started(process: int) -> str:
+def process_name(process: int) -> str:
+    """Return a name for a process that sorts by its start."""
     ticks = 0
     with suppress(OSError):  # process numbers wrap around; where there is no /proc they must do
         ticks = int(Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[19])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,12 +14,15 @@ from msgspec.structs import replace
 
 from samerun.adapters.nests import Gap
 from samerun.adapters.registry import adapter_of
-from samerun.core.entry import HOLE, Coverage, Entry, Kind, Unobserved
+from samerun.core.entry import HOLE, Entry, Kind, Unobserved
 from samerun.core.errors import warn
+from samerun.core.operation import Operation
 from samerun.core.protocols import Site, Watcher, WatchOptions
+from samerun.core.text import count
 from samerun.recording.background import Background
 from samerun.recording.masking import masked
 from samerun.recording.numbering import Numbering
+from samerun.recording.operation_log import OperationLog
 from samerun.recording.options import Options
 from samerun.recording.setup_log import SetupLog
 from samerun.setup.secrets import mask_text
@@ -30,6 +35,12 @@ if TYPE_CHECKING:
 
 LOGGED = Site()
 _MOST_SENTENCES = 50
+_DRAFT_SECONDS = 1.0
+_STOPS_IGNORED = 3
+
+
+class Stopped(SystemExit):
+    """Ends a program, or a `with record(...)` block, that has run the steps of `stop_after`."""
 
 
 class Collector:
@@ -50,9 +61,13 @@ class Collector:
         self._used = self.logged_in_graph = False
         self._step = self._setup_step = 0
         self._last_step: tuple[int, Numbering] | None = None
-        self._coverage = Coverage(
-            options.include.patterns, options.exclude.patterns, dither=options.dither
-        )
+        self._coverage = options.coverage()
+        self.command: list[str] = []
+        """The script and its arguments, under `samerun record`."""
+        self.stops = 0
+        """How often `Stopped` has been raised."""
+        self._steps_run = self._root_calls = 0
+        self._drafts_end = threading.Event()
         self.open_later: Callable[[], Path | None] | None = None
         """In a child process: gives the folder once there is work, or None to record nothing."""
         self._start_step()
@@ -70,11 +85,54 @@ class Collector:
         if self._replay is not None:
             self._replay.step = lambda: self._step
             self._background.write_note(layout.REPLAY, True)
+        self._drafts_end.clear()
+        threading.Thread(target=self._write_drafts, name="samerun-drafts", daemon=True).start()
 
-    def close(self, cut_short: str | None, command: list[str]) -> None:
+    def _write_drafts(self) -> None:
+        """A program with no optimizer may be one long step, which a kill must not lose whole."""
+        seen = written = (self._step, 0)
+        while not self._drafts_end.wait(_DRAFT_SECONDS):
+            with self._lock:
+                before, seen = seen, (self._step, self._numbers.taken)
+                if self._background and self._used and before[0] == seen[0] and seen != written:
+                    self._background.write_draft(self._step)
+                    self._background.write(self._operations.part(self._step, final=False))
+                    written = seen
+
+    def close(self, cut_short: str | None) -> None:
         """Write the last step and the end of the run, and stop the watchers."""
-        background = self._background
-        assert background is not None
+        try:
+            self._seal(cut_short)
+        finally:
+            self.close_watchers()
+
+    def pause(self) -> None:
+        """End the step and stop the watchers, so that another recording can have the frameworks."""
+        if self._used:
+            self.end_step(finished=True, checked=False)
+        self.close_watchers()
+
+    def close_watchers(self) -> None:
+        """Leave the frameworks as they were found."""
+        while self._watchers:
+            self._watchers.popitem()[1].close()
+
+    def _stop(self, cut_short: str | None = None) -> None:
+        """End the run, and then the program. The watchers stay until that has unwound."""
+        if self.is_open and cut_short is None:
+            self._cover(stopped_at=self._step)
+            self.not_covered(f"It was stopped after {count(self._steps_run, 'step')}.")
+        self._seal(cut_short)
+        self.stops += 1
+        if self.automatic and self.stops > _STOPS_IGNORED:  # its loop catches everything
+            sys.stdout.flush()
+            os._exit(0)
+        raise Stopped(0)
+
+    def _seal(self, cut_short: str | None) -> None:
+        if (background := self._background) is None:
+            return
+        self._drafts_end.set()
         idle = {n: m for w in self._watchers.values() for n, m in w.never_called().items()}
         try:
             if cut_short is None:
@@ -89,9 +147,7 @@ class Collector:
             self.setup.close()
             with self._lock:
                 self._background = None
-            while self._watchers:
-                self._watchers.popitem()[1].close()
-            background.close(cut_short, list(idle), command)
+            background.close(cut_short, list(idle), self.command)
 
     def _finish(self) -> None:
         """Let the watchers add their last entries. Those start no step of their own."""
@@ -123,8 +179,10 @@ class Collector:
     def watcher(self, kind: type[Watcher]) -> Watcher:
         """Return this recording's watcher of a kind, which starts on first use."""
         if kind not in self._watchers:
+            chosen = self._options
             self._watchers[kind] = kind(
-                self, WatchOptions(self._options.eager, self._replay, self._options.dither)
+                self,
+                WatchOptions(chosen.eager, self._replay, chosen.dither, chosen.ops, chosen.widen),
             )
         return self._watchers[kind]
 
@@ -199,6 +257,18 @@ class Collector:
                     self._background.end_step(self._step, [], finished=False)
                     self._live.confirm(self._step)
 
+    def wants_operations(self) -> bool:
+        steps = self._options.steps
+        return bool(self.is_open or self.open_later) and (steps is None or self._step in steps)
+
+    def operation(self, operation: Operation) -> None:
+        with self._lock:
+            if self._operations.add(replace(operation, position=self._numbers.taken)):
+                if self._background is None:
+                    self._operations.drop()
+                else:
+                    self._background.write(self._operations.part(self._step))
+
     @contextmanager
     def unchanging(self) -> Iterator[None]:
         with self._lock:  # another thread's values may change
@@ -221,8 +291,17 @@ class Collector:
     def root_called(self) -> None:
         if self._step_due and not self.steps_itself:
             self.end_step(finished=True)
+        if self.stops:
+            self._stop()
+        self._root_calls += self.is_open and not self._steps_run
+        if (most := self._options.most_calls) and self._root_calls > most:
+            self._stop(
+                f"it was stopped after {most:,} calls of its models without ending a step. "
+                "An optimizer's step or samerun.step() ends one"
+            )
 
     def optimizer_stepped(self, optimizer: object) -> None:
+        self._drafts_end.set()
         self._step_due = self.automatic
 
     def first_call(self, name: str, model: object, arguments: dict[str, Any]) -> None:
@@ -246,7 +325,7 @@ class Collector:
         self.add("value", LOGGED, HOLE, Gap(reason))
 
     def _start_step(self) -> None:
-        self._numbers = Numbering()
+        self._numbers, self._operations = Numbering(), OperationLog()
         self._unobserved: dict[Unobserved, None] = {}
         self._used = self._step_due = self.logged_in_graph = False
 
@@ -260,12 +339,16 @@ class Collector:
                 # Less and less often, since a program may build something new in every step.
                 if self.setup.changed and self._step >= 2 * self._setup_step:
                     self._write_setup()
+                self._background.write(self._operations.part(self._step))
                 self._background.end_step(self._step, list(self._unobserved), finished=finished)
                 self._last_step = self._step, self._numbers
                 self._step += 1
                 self._start_step()
                 if checked and self._live is not None:
                     self._live.end_step(self._step - 1)
+                self._steps_run += checked
+        if checked and self._steps_run == self._options.stop_after:
+            self._stop()
 
     def _write_setup(self) -> None:
         assert self._background is not None

@@ -11,7 +11,7 @@ class _Finder(importlib.abc.MetaPathFinder):
     """Stands first in `sys.meta_path` for as long as some action waits for an import."""
 
     def __init__(self) -> None:
-        self.waiting: list[tuple[str, Callable[[], None]]] = []
+        self.waiting: list[tuple[str, Callable[[], object]]] = []
 
     def find_spec(self, fullname: str, path: Any, target: Any = None) -> Any:
         if all(name != fullname for name, _ in self.waiting):
@@ -32,7 +32,7 @@ class _Finder(importlib.abc.MetaPathFinder):
             loader.exec_module = exec_module
         return spec
 
-    def cancel(self, item: tuple[str, Callable[[], None]]) -> None:
+    def cancel(self, item: tuple[str, Callable[[], object]]) -> None:
         self.waiting = [other for other in self.waiting if other is not item]
         if not self.waiting and self in sys.meta_path:
             sys.meta_path.remove(self)
@@ -41,7 +41,7 @@ class _Finder(importlib.abc.MetaPathFinder):
 _finder = _Finder()
 
 
-def after_import(name: str, action: Callable[[], None]) -> Callable[[], None]:
+def after_import(name: str, action: Callable[[], object]) -> Callable[[], None]:
     """Call `action` once the program has imported `name`. Importing it first would take away the
     program's chance to set environment variables. Returns a function that cancels this."""
     item = name, action

@@ -15,11 +15,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from samerun.adapters.ranks import current_job
 from samerun.core.errors import MissingError
 from samerun.recording import active
 from samerun.recording.children import environment_for_children
 from samerun.recording.options import Options
-from samerun.recording.recording import Recording, record, start_child, watch_on_import
+from samerun.recording.recording import Recording, record, start_child
 from samerun.recording.seeding import seed_as_asked
 from samerun.setup.secrets import mask_argv
 from samerun.storage.capture import storable
@@ -84,13 +85,13 @@ class Program:
 def launch(program: Program, recording: Recording) -> None:
     """Run `program` in this process, which is to exit afterwards. Its exceptions pass through."""
     words = [*["-m"] * program.is_module, program.target, *program.arguments]
-    recording.command = [storable(word) for word in mask_argv(words)]
+    recording.sink.command = [storable(word) for word in mask_argv(words)]
     failure: list[BaseException | None] = [None]
     # Registered first, so it runs after the program's threads and exit handlers.
     atexit.register(lambda: recording.__exit__(None, failure[0], None))
-    watch_on_import(recording)
+    recording.watch_whole_program()
     seed_as_asked()
-    os.environ.update(environment_for_children(recording.children, recording.options))
+    os.environ.update(environment_for_children(recording.children, recording.options, os.environ))
     try:
         try:
             program.run()
@@ -105,20 +106,25 @@ def launch(program: Program, recording: Recording) -> None:
         raise
 
 
-def record_child(folder: str, **options: Any) -> None:
+def record_child(folder: str, replay: str | None = None, **options: Any) -> None:
     """Record a Python that a recorded script has started, unless it records for itself."""
     if active.current is None:
         seed_as_asked()
-        child = start_child(Path(folder), Options.from_arguments(**options))
+        script = None
+        if replay is not None:
+            from samerun.recording.replay import Replay
+
+            script = Replay(Path(replay), Path(folder), current_job())
+        child = start_child(Path(folder), Options.from_arguments(**options), script)
         child.sink.automatic = True
-        watch_on_import(child)
+        child.watch_whole_program()
 
 
 def record_call(function: Callable[[], Any], path: str) -> Any:
     """Record a component's function as a script would be, with its result as `output`."""
     with record(path, per_rank=False) as recording:
         recording.leave_out_of_setup("git", "argv")
-        watch_on_import(recording)
+        recording.watch_whole_program()
         result = function()
         if result is not None:
             recording.log("output", result)

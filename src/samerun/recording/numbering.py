@@ -19,6 +19,8 @@ class Numbering:
 
     def __init__(self) -> None:
         self._positions = itertools.count()
+        self.taken = 0
+        """How many positions have been given out."""
         self._calls: dict[Key, tuple[int, set[int] | None]] = {}
         self._once: defaultdict[int, array[int]] = defaultdict(lambda: array("Q"))
         """Sorted buckets with the hashes of names that were used once. A step with a million
@@ -27,7 +29,8 @@ class Numbering:
 
     def next_position(self) -> int:
         """Return the next place in the execution order."""
-        return next(self._positions)
+        self.taken = (position := next(self._positions)) + 1
+        return position
 
     def free_call(self, key: Key, call: int) -> int:
         """Return `call` or, if that is taken, the number after the highest so far."""

@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from samerun.core.entry import Coverage
 from samerun.core.errors import UsageError
 from samerun.core.globs import Globs
 
@@ -25,10 +26,34 @@ class Options:
     exclude: Globs
     eager: bool = False
     dither: int | None = None
+    ops: tuple[str, ...] = ()
+    widen: bool = False
+    stop_after: int | None = None
+    most_calls: int | None = None
+    """Stop a program that calls its models this often without ending a step."""
 
     def __post_init__(self) -> None:
         if self.level not in ("auto", "full", "digest"):
             raise UsageError(f"level must be 'auto', 'full' or 'digest', not {self.level!r}")
+        if self.stop_after is not None and not (
+            type(self.stop_after) is int and self.stop_after > 0
+        ):
+            raise UsageError(
+                f"stop_after must be a number of steps from 1 up, not {self.stop_after!r}"
+            )
+
+    @property
+    def acts_on_torch(self) -> bool:
+        """Whether torch must be watched from the start, and not only from the first model."""
+        return bool(self.eager or self.dither or self.ops or self.widen)
+
+    def coverage(self) -> Coverage:
+        """Return what a run says of itself from the start."""
+        widened = "It was widened to float32: what only half precision gets wrong is not seen."
+        return Coverage(
+            self.include.patterns, self.exclude.patterns, (widened,) * self.widen,
+            dither=self.dither, ops=self.ops, widened=self.widen,
+        )  # fmt: skip
 
     def wants(self, name: str) -> bool:
         """Whether entries of this name are recorded."""
@@ -53,10 +78,27 @@ class Options:
         }
 
     @classmethod
-    def from_arguments(cls, steps: Any, include: Any, exclude: Any, **others: Any) -> "Options":
+    def from_arguments(
+        cls, steps: Any, include: Any, exclude: Any, ops: Any, **others: Any
+    ) -> "Options":
         """Undo `as_arguments`."""
         steps = range(*steps["span"]) if isinstance(steps, dict) else parse_steps(steps)
-        return cls(steps=steps, include=Globs(include), exclude=Globs(exclude), **others)
+        return cls(
+            steps=steps, include=Globs(include), exclude=Globs(exclude), ops=tuple(ops), **others
+        )
+
+
+def parse_options(
+    *, level: Level = "auto", budget: int | str = DEFAULT_BUDGET,
+    steps: Iterable[int] | int | str | None = None, include: Iterable[str] | str | None = None,
+    exclude: Iterable[str] | str | None = None, eager: bool = False, dither: bool | int = False,
+    ops: Iterable[str] | str | None = None, widen: bool = False, stop_after: int | None = None,
+) -> Options:  # fmt: skip
+    """Read these arguments of `record`."""
+    return Options(
+        level, parse_size(budget), parse_steps(steps), Globs(include), Globs(exclude), eager,
+        parse_dither(dither), Globs(ops).patterns, bool(widen), stop_after,
+    )  # fmt: skip
 
 
 def parse_size(size: float | str) -> int:

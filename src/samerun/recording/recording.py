@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import TracebackType
@@ -16,21 +16,14 @@ from samerun.adapters.nests import is_being_compiled, when_known
 from samerun.adapters.ranks import Job, current_job
 from samerun.adapters.registry import adapter_of, finish_pending, loaded_adapters
 from samerun.core.description import ENVIRONMENT
-from samerun.core.errors import StateError, UsageError
-from samerun.core.globs import Globs
+from samerun.core.errors import CommandError, StateError, UsageError
 from samerun.core.protocols import Site
 from samerun.recording import active
 from samerun.recording.children import claim_for_child
-from samerun.recording.collector import Collector
+from samerun.recording.collector import Collector, Stopped
 from samerun.recording.imports import after_import
-from samerun.recording.options import (
-    DEFAULT_BUDGET,
-    Level,
-    Options,
-    parse_dither,
-    parse_size,
-    parse_steps,
-)
+from samerun.recording.nesting import adopt
+from samerun.recording.options import DEFAULT_BUDGET, Level, Options, parse_options
 from samerun.storage import layout
 from samerun.storage.new_run import check_vacant, claim
 from samerun.watchers.registry import frameworks, watcher_for, watcher_named
@@ -57,6 +50,10 @@ def record(
     against: str | os.PathLike[str] | None = None,
     per_rank: bool = True,
     dither: bool | int = False,
+    ops: Iterable[str] | str | None = None,
+    widen: bool = False,
+    stop_after: int | None = None,
+    exec: str | Sequence[str] | None = None,
     **tolerance: Any,
 ) -> Recording:
     """Return a recording into the folder `path`, to be used in a `with` block.
@@ -80,6 +77,10 @@ def record(
             With False, the run is this process's alone.
         dither: Add one rounding of seeded noise at each module, to make a noise run for
             `compare`. A number from 1 up chooses another seed.
+        ops: Record each operation inside the modules whose paths match these globs, with its line.
+        widen: Run half-precision code in float32.
+        stop_after: End the block once this many steps have run.
+        exec: Run this command now and record its Python processes, in place of a `with` block.
         tolerance: What counts as a difference for `against`.
 
     Example:
@@ -88,18 +89,17 @@ def record(
         >>> len(samerun.load("runs/a").entries)
         1
     """
-    options = Options(
-        level,
-        parse_size(budget),
-        parse_steps(steps),
-        Globs(include),
-        Globs(exclude),
-        eager,
-        parse_dither(dither),
-    )
+    options = parse_options(
+        level=level, budget=budget, steps=steps, include=include, exclude=exclude, eager=eager,
+        dither=dither, ops=ops, widen=widen, stop_after=stop_after,
+    )  # fmt: skip
+    if exec is not None and against is not None:
+        raise UsageError(
+            "exec does not go with against. Record the command, and then diff the runs"
+        )
     if dither and (against is not None or replay is not None):
         raise UsageError("a dithered run only measures noise; it takes neither against nor replay")
-    job = current_job() if per_rank else Job()
+    job = current_job() if per_rank and exec is None else Job()
     check_vacant(Path(path), overwrite, job)
     live = None
     if against is not None:
@@ -113,7 +113,16 @@ def record(
         from samerun.recording.replay import Replay
 
         script = Replay(Path(replay), Path(path), job)
-    return Recording(Path(path), options, overwrite, live, script, job)
+    if exec is None:
+        return Recording(Path(path), options, overwrite, live, script, job)
+    from samerun.recording.commands import record_processes, why_empty
+    from samerun.recording.processes import Command
+
+    command, reference = Command.parse(exec), None if replay is None else Path(replay)
+    ended = record_processes(command, Path(path), options, overwrite=overwrite, replay=reference)
+    if (problem := why_empty(Path(path), ended)) or ended.status:
+        raise CommandError(f"`{command}` {problem or ended}", status=ended.status)
+    return _Finished(Path(path), options, overwrite, None, None)
 
 
 def _deliver(site: Site, name: str, precision: str | None, leaf: object) -> None:
@@ -150,13 +159,20 @@ class Recording:
         self.comparison: Comparison | None = None
         self.children = self.path
         """The folder that child processes record into."""
-        self.command: list[str] = []
-        """The script and its arguments, under `samerun record`."""
+        self._outer: Recording | None = None
+        """The recording of `samerun record`, which pauses while the script records for itself."""
+        self._waiting = ExitStack()
         self.options, self._overwrite, self._live, self._job = options, overwrite, live, job
+        self._replay = replay
+        self.is_whole_program = False
+        """Whether it was started from outside the program, which may record for itself too."""
 
     def __enter__(self) -> Self:
-        if active.current is not None and active.current.sink.open_later:
-            active.current.sink.disown()  # a child process that records for itself
+        check_vacant(self.path, self._overwrite, self._job)
+        if active.current is not None and active.current.is_whole_program:
+            self._take_over(active.current)
+        elif active.current is not None and active.current.sink.open_later:
+            active.current.sink.disown()  # a forked child that records for itself
         elif active.current is not None:
             raise StateError(f"{active.current.path} is being recorded; only one can be at a time")
         for adapter in loaded_adapters():
@@ -164,21 +180,42 @@ class Recording:
         self.sink.open(home := claim(self.path, self._overwrite, self._job))
         self.children = home / layout.CHILDREN
         active.current = self
-        if (self.options.eager or self.options.dither) and "torch" in sys.modules:
-            self.sink.watcher(watcher_named("torch"))
+        if self.options.acts_on_torch:
+            self._waiting.callback(
+                after_import("torch", lambda: self.sink.watcher(watcher_named("torch")))
+            )
         return self
+
+    def _take_over(self, outer: Recording) -> None:
+        """Record for `samerun record` too, with those of its options that change the run."""
+        outer._waiting.close()
+        outer.sink.pause()
+        self._outer, own, asked = outer, self.options, outer.options
+        self.options = replace(
+            own, eager=own.eager or asked.eager, dither=own.dither or asked.dither,
+            ops=(*own.ops, *asked.ops), widen=own.widen or asked.widen,
+            stop_after=own.stop_after or asked.stop_after,
+        )  # fmt: skip
+        self.sink = Collector(self.path, self.options, self._live, self._replay)
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None = None
-    ) -> None:
-        if not self.sink.is_open:
-            return
+    ) -> bool:
+        if not (self.sink.is_open or (self.sink.stops and active.current is self)):
+            return False
         clean = error is None or (isinstance(error, SystemExit) and error.code in (None, 0))
         finish_pending()
         active.current = None
-        self.sink.close(None if clean else f"it ended with {type(error).__name__}", self.command)
+        self._waiting.close()
+        self.sink.close(None if clean else f"it ended with {type(error).__name__}")
+        outer, self._outer = self._outer, None
+        if outer is not None:
+            active.current = outer
+            adopt(self.children.parent, outer.children)
+            outer.watch_whole_program()
         if clean and self._live is not None:
             self.comparison = self._live.conclude()
+        return isinstance(error, Stopped) and not (outer and outer.options.stop_after)
 
     def watch(self, model: M, name: str | None = None) -> M:
         """Record the inputs, outputs, weights and gradients of `model`'s modules; return it.
@@ -253,6 +290,11 @@ class Recording:
             self.sink.automatic = True
             self.sink.watcher(kind).watch_everything()
 
+    def watch_whole_program(self) -> None:
+        """Record a program that knows nothing of this recording."""
+        self.is_whole_program = True
+        self._waiting.enter_context(watch_on_import(self))
+
     def leave_out_of_setup(self, *names: str) -> None:
         """Store nothing under these names of the environment, such as `git`."""
         self.sink.setup.left_out.update(names)
@@ -260,10 +302,11 @@ class Recording:
     def forked(self) -> None:
         """In a forked child: leave this folder to the parent, and record into one of its own."""
         watched = self.sink.watched()
+        self._waiting.close()
         self.sink.disown()
         child = start_child(self.children, self.options)
         if self.sink.automatic:
-            watch_on_import(child)
+            child.watch_whole_program()
         for kind, name, model in watched:
             child.sink.watcher(kind).watch(model, name)
 
@@ -277,9 +320,16 @@ def watch_on_import(recording: Recording) -> ExitStack:
     return waiting
 
 
-def start_child(folder: Path, options: Options) -> Recording:
+class _Finished(Recording):
+    """That of a command, which has already run. A `with` block adds nothing to it."""
+
+    def __enter__(self) -> Self:
+        return self
+
+
+def start_child(folder: Path, options: Options, replay: Replay | None = None) -> Recording:
     """Make this process record into `folder`, from the moment that it has work to record."""
-    child = active.current = Recording(folder, options, False, None, None)
+    child = active.current = Recording(folder, options, False, None, replay)
     child.children = folder
     child.sink.open_later = partial(claim_for_child, folder, partial(child.__exit__, None))
     return child

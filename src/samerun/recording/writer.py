@@ -1,5 +1,6 @@
 """Turning one rank's entries into files."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +27,7 @@ class Writer:
     def __init__(self, home: Path, budget: int) -> None:
         self._home = home
         self.budget = Budget(home / "tensors", budget)
-        self.parts = 0
+        self._finished = self._drafts = 0
         self._step, self._index, self._sharded = -1, 0, False
         self._summaries: dict[tuple[str, str], Summary] = {}
         self._rows: dict[tuple[str, str | None, int], Array | None] = {}
@@ -91,26 +92,54 @@ class Writer:
 
     def write_part(self, step: int, unobserved: list[Unobserved], *, ends_step: bool) -> None:
         """Write the entries so far. Their tensors go first, so a part never points at nothing."""
-        tensors = self._home / "tensors"
-        for at, hash in self._wanted:
-            self._entries[at] = replace(self._entries[at], file=self.budget.locate(hash))
+        entries = self._located(self.budget.locate)
         self.budget.flush()
-        names = {entry.file for entry in self._entries if entry.file}
+        self._index = self._write(step, entries, unobserved, ends_step, "")
+        self._step, self._drafts = step, 0
+        self._finished += 1
+        self._entries, self._wanted, self._sketches, self._sketch_at = [], [], bytearray(), {}
+
+    def write_draft(self, step: int) -> None:
+        """Write the entries so far as a part that the next one replaces. So a kill loses little,
+        and the parts of a finished run do not depend on the clock."""
+        if self._entries:
+            self._write(step, self._located(self.budget.save()), [], False, f"-{self._drafts}")
+            self._drafts += 1
+
+    @property
+    def parts(self) -> int:
+        """How many parts are on disk."""
+        return self._finished + bool(self._drafts)
+
+    def _located(self, locate: Callable[[str], str | None]) -> list[Entry]:
+        entries = list(self._entries)
+        for at, hash in self._wanted:
+            entries[at] = replace(entries[at], file=locate(hash))
+        return entries
+
+    def _write(
+        self, step: int, entries: list[Entry], unobserved: list[Unobserved], ends_step: bool,
+        draft: str,
+    ) -> int:  # fmt: skip
+        """Write the next part, and return its index within the step."""
+        tensors, number = self._home / "tensors", self._finished
+        names = {entry.file for entry in entries if entry.file}
         files = {name: (tensors / name).stat().st_size for name in sorted(names)}
-        known = [entry for entry in self._entries if not _is_newer(entry)]
-        newer = [entry for entry in self._entries if _is_newer(entry)]
+        known = [entry for entry in entries if not _is_newer(entry)]
+        newer = [entry for entry in entries if _is_newer(entry)]
         part = layout.Part(known, files, None, unobserved, ends_step, newer)
         if self._sketch_at:
-            part.sketches = f"sketches-{self.parts:06d}.safetensors"
-            sketches = {"sketches": np.frombuffer(self._sketches, np.uint8)}
+            part.sketches = f"sketches-{number:06d}{draft}.safetensors"
+            sketches = {"sketches": np.frombuffer(bytes(self._sketches), np.uint8)}
             files[part.sketches] = write_tensors(tensors / part.sketches, sketches)
-        if not self._sharded and any(entry.shard for entry in self._entries):
+        if not self._sharded and any(entry.shard for entry in entries):
             self._sharded = True
             write_document(self._home / layout.SHARDED, True)
-        self._step, self._index = step, self._index + 1 if step == self._step else 0
-        write_document(self._home / "steps" / layout.part_name(self.parts, step, self._index), part)
-        self.parts += 1
-        self._entries, self._wanted, self._sketches, self._sketch_at = [], [], bytearray(), {}
+        index = self._index + 1 if step == self._step else 0
+        write_document(self._home / "steps" / layout.part_name(number, step, index), part)
+        if self._drafts:
+            (tensors / f"sketches-{number:06d}-{self._drafts - 1}.safetensors").unlink(True)
+        return index
 
 
 def _is_inline(entry: Entry, array: Array) -> bool:

@@ -9,6 +9,7 @@ from msgspec import structs
 
 from samerun.core.description import Setup
 from samerun.core.entry import Coverage
+from samerun.core.operation import Operation
 from samerun.core.run import Run, RunView, Step
 from samerun.core.text import count
 from samerun.storage import layout
@@ -52,6 +53,7 @@ class _Family(RunView):
         listed = [(child, rank) for child in children for rank in child.steps]
         self._own = dict(enumerate(listed, parent.world_size))
         self.children = tuple(self._own)
+        self.replayed |= any(child.replayed for child in children)
         self.steps = {**self.steps, **{n: c.steps[r] for n, (c, r) in self._own.items()}}
         self.cut_short = {
             **self.cut_short,
@@ -68,6 +70,10 @@ class _Family(RunView):
         child, own = self._own[rank]
         contents = child.read_step(own, step)
         return replace(contents, entries=[structs.replace(e, rank=rank) for e in contents.entries])
+
+    def read_operations(self, rank: int, step: int) -> list[Operation]:
+        run, own = self._own.get(rank, (self.run, rank))
+        return [structs.replace(one, rank=rank) for one in run.read_operations(own, step)]
 
     def read_stretches(self, rank: int, step: int) -> Iterator[Step]:
         if rank in self._own:

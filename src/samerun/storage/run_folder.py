@@ -19,10 +19,12 @@ from samerun.core.digest import sketch_dtype, summarise
 from samerun.core.dtypes import Array
 from samerun.core.entry import Coverage, Entry
 from samerun.core.errors import FormatError
+from samerun.core.operation import Operation
 from samerun.core.run import Run, Step
 from samerun.storage import layout
 from samerun.storage.documents import read_document
 from samerun.storage.new_run import leftovers
+from samerun.storage.operations import list_operations, read_operations
 from samerun.storage.tensor_files import OpenFiles, TensorFile
 
 T = TypeVar("T")
@@ -40,6 +42,7 @@ class RunFolder(Run):
         self._homes = layout.rank_folders(path.absolute())
         self._described: list[int] = []
         self._open = OpenFiles()
+        self._list_operations = lru_cache(8)(list_operations)
         self._read_setup = lru_cache(2)(_read_setup)
         homes = {rank: home for rank, home in self._homes.items() if only in (None, rank)}
         # Endings are read first, so a run that finishes meanwhile does not look damaged.
@@ -105,6 +108,10 @@ class RunFolder(Run):
         entries = sorted((e for part in parts for e in part.entries), key=attrgetter("position"))
         return Step(entries, [u for part in parts for u in part.unobserved], parts[-1].ends_step)
 
+    def read_operations(self, rank: int, step: int) -> list[Operation]:
+        steps = self._list_operations(self._homes[rank]) if rank in self._homes else {}
+        return [one for path in steps.get(step, ()) for one in read_operations(path, rank, step)]
+
     def read_stretches(self, rank: int, step: int) -> Iterator[Step]:
         names = self._parts[rank, step]
         if len(names) <= _PARTS_AT_ONCE:
@@ -139,6 +146,7 @@ def merged(known: Coverage | None, other: Coverage) -> Coverage:
         gaps=tuple(dict.fromkeys(known.gaps + other.gaps)),
         unseen_training=tuple(dict.fromkeys(known.unseen_training + other.unseen_training)),
         trained=known.trained or other.trained,
+        stopped_at=known.stopped_at or other.stopped_at,
     )
 
 

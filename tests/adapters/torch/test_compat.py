@@ -186,3 +186,28 @@ def test_shards(python, script):
     done = python(script(source), env={"GLOO_SOCKET_IFNAME": "lo"})
 
     assert (done.stdout, done.returncode) == ("True (0, 0) <class 'torch.Tensor'>\n", 0)
+
+
+def test_a_dispatch_mode_hears_both_passes(monkeypatch):
+    heard, engine = [], getattr(torch.autograd, compat.RUN_BACKWARD)
+
+    class Mode(compat.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            heard.append(compat.operator_schema(func).name)
+            return func(*args, **kwargs or {})
+
+    def run_backward(*args, **kwargs):
+        with Mode() as mode:
+            assert compat.dispatch_modes() == [mode]
+            return engine(*args, **kwargs)
+
+    monkeypatch.setattr(torch.autograd, compat.RUN_BACKWARD, run_backward)
+    x = torch.ones((), requires_grad=True)
+    x.sin().backward()
+    torch.autograd.grad(x.cos(), x)
+
+    assert {"aten::cos", "aten::sin"} <= set(heard)
+    assert not compat.is_zero_tensor(x)
+    assert all(hasattr(torch, name.partition(".")[2]) for name in compat.TENSOR_LOADERS)
+    with torch.overrides.BaseTorchFunctionMode() as mode:
+        assert mode in compat.function_modes()

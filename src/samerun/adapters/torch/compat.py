@@ -12,7 +12,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch._C._dynamo import eval_frame
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 # Modules. The public iterators drop repeats and None, are slower, and can be overridden.
@@ -201,3 +205,33 @@ def is_module_call(function: Any) -> bool:
 def default_store() -> Any:
     """Return the key-value store that the ranks met through. It has no public getter."""
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees each operator below autograd. Torch documents its base class, in a private module."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or else torch.compile would run its code eagerly
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # that would import the compiler, which takes seconds
+
+
+dispatch_modes = _get_current_dispatch_mode_stack
+function_modes = torch.overrides._get_current_function_mode_stack
+"""The modes of this thread. Autograd hands them to its own threads, so a flag would not do."""
+RUN_BACKWARD = "_engine_run_backward"
+"""What `backward` and `grad` in `torch.autograd` both call, once function modes have had them."""
+TENSOR_LOADERS = frozenset({"torch._utils", "torch.serialization", "torch.storage"})
+"""The modules that make a tensor of a file's bytes, in the dtype that they were written in."""
+is_zero_tensor = methodcaller("_is_zerotensor")
+"""Forward-mode autograd has tensors of zeros with no memory behind them."""
+
+
+def operator_schema(operator: Any) -> Any:
+    """Return an operator's name and arguments; None for one like `cond`, which takes code."""
+    return getattr(operator, "_schema", None)

@@ -1,7 +1,7 @@
 """Runs at the start of every Python that a recorded script starts, whatever its environment.
 
-It waits for a framework to be imported, and only then loads samerun. Until then it needs nothing
-but the standard library of Python 3.6.
+It waits for a framework or samerun to be imported, and only then records. Until then it needs
+nothing but the standard library of Python 3.6.
 """
 
 import importlib.util
@@ -14,6 +14,7 @@ from typing import Any
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
 _SETTINGS = json.loads(os.environ.get("SAMERUN_CHILDREN", "{}"))
+_NEEDED = ("ml_dtypes", "msgspec", "numpy", "safetensors", "xxhash")
 _FRAMEWORKS = {name.partition(".")[0] for name in os.listdir(os.path.join(_PACKAGE, "watchers"))}
 
 
@@ -25,25 +26,43 @@ def _run(spec: Any) -> None:
 def _start() -> None:
     try:
         if sys.version_info < (3, 11):  # noqa: UP036
-            raise ImportError("samerun needs Python 3.11 or later")
+            raise ImportError(f"{sys.executable} is older than Python 3.11, which samerun needs")
+        missing = [name for name in _NEEDED if importlib.util.find_spec(name) is None]
+        if missing:
+            raise ImportError(
+                f"its Python lacks {', '.join(missing)}. "
+                f"Install with: {sys.executable} -m pip install {' '.join(missing)}"
+            )
         if "samerun" not in sys.modules:
             _run(PathFinder.find_spec("samerun", [os.path.dirname(_PACKAGE)]))
         importlib.import_module("samerun.recording.launcher").record_child(**_SETTINGS)
     except Exception as error:
         os.makedirs(_SETTINGS["folder"], exist_ok=True)
         with open(os.path.join(_SETTINGS["folder"], f"{os.getpid()}.unrecorded"), "w") as file:
-            file.write(f"{error}. Install samerun for {os.path.basename(sys.executable)}.")
+            file.write(str(error))
+        if _SETTINGS["stop_after"]:  # nothing else would stop it
+            raise SystemExit(f"samerun: {error}") from error
 
 
 class _Finder:
-    """Starts the recording just before the first framework is imported."""
+    """Starts the recording just before the first framework is imported, or just after samerun."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in _FRAMEWORKS or name == "registry" or self not in sys.meta_path:
+        if name not in _FRAMEWORKS | {"samerun"} or name == "registry" or self not in sys.meta_path:
             return None
         sys.meta_path.remove(self)
-        _start()
-        return importlib.util.find_spec(name)  # through the finders that recording has added
+        if name != "samerun":
+            _start()
+            return importlib.util.find_spec(name)  # through the finders that recording has added
+        spec: Any = PathFinder.find_spec(name, [os.path.dirname(_PACKAGE)])
+        execute = spec.loader.exec_module
+
+        def exec_module(module: Any) -> None:
+            execute(module)
+            _start()
+
+        spec.loader.exec_module = exec_module
+        return spec
 
 
 sys.path[:] = [path for path in sys.path if os.path.abspath(path) != _HERE]

@@ -45,6 +45,9 @@ def render_listing(run: Run, steps: Container[int] | None, include: Globs) -> It
     yield f"{full:,} in full ({size(held)} with repeats), {entries - full:,} as digests or gaps"
     if run.coverage and run.coverage.dither is not None:
         yield "DITHERED: noise was added at each module, so this run only serves as --noise"
+    if run.coverage and run.coverage.ops:
+        yield f"operations recorded inside: {plain(' '.join(run.coverage.ops))}"
+    yield from (plain(gap, 400) for gap in (run.coverage.gaps if run.coverage else ()))
     if losses := run.losses:
         yield f"loss at backward(): {losses[0][1]:.6g} first, {losses[-1][1]:.6g} last"
     yield from rows

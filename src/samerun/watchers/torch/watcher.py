@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from samerun.adapters.objects import is_torch_module
+from samerun.core.globs import Globs
 from samerun.core.protocols import Sink, Watcher, WatchOptions
 from samerun.watchers.torch import intercept
 from samerun.watchers.torch.calls import CallStream
@@ -15,10 +16,12 @@ from samerun.watchers.torch.draws import Draws
 from samerun.watchers.torch.gradients import Gradients
 from samerun.watchers.torch.model import Model
 from samerun.watchers.torch.modules import ModuleRecorder
+from samerun.watchers.torch.operations import Operations
 from samerun.watchers.torch.replay import ReplayListener
 from samerun.watchers.torch.training import Training
 from samerun.watchers.torch.watched import WatchedModels
 from samerun.watchers.torch.weights import Weights
+from samerun.watchers.torch.widen import Widen
 
 
 class TorchWatcher(Watcher):
@@ -27,7 +30,15 @@ class TorchWatcher(Watcher):
     def __init__(self, sink: Sink, options: WatchOptions) -> None:
         super().__init__(sink, options)
         self._models, self._gradients, draws = WatchedModels(), Gradients(sink), Draws()
-        self._stream = stream = CallStream(sink, self._models, eager=options.eager)
+        eager = options.eager or options.widen  # the compiler has an autocast of its own
+        self._stream = stream = CallStream(sink, self._models, eager=eager)
+        self._undo = undo = ExitStack()
+        if options.widen:
+            stream.add(Widen(undo))
+        self._operations = None
+        if options.ops:
+            self._operations = Operations(sink, stream, Globs(options.ops), undo)
+            stream.add(self._operations)
         self._weights, self._asked = Weights(sink, self._models), list[Model]()
         self._recorder = recorder = ModuleRecorder(
             sink, self._gradients, draws, activation_gradients=options.replay is None
@@ -42,12 +53,11 @@ class TorchWatcher(Watcher):
             )
         if options.dither is not None:
             stream.add(Dither(options.dither))
-        self._undo = undo = ExitStack()
-        if options.eager:
+        if eager:
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         Training(sink, stream, self._weights, undo)
         self._functions = CompiledFunctions(sink, stream, self._models, recorder)
-        if not options.eager:
+        if not eager:
             undo.enter_context(self._functions.watching())
         undo.callback(stream.close)
         undo.callback(self._weights.release)
@@ -82,6 +92,8 @@ class TorchWatcher(Watcher):
             self._gradients.end_step()
             self._recorder.end_step()
             self._functions.end_step()
+            if self._operations is not None:
+                self._operations.end_step()
 
     def close(self) -> None:
         self._undo.close()
