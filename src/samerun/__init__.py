@@ -39,7 +39,9 @@ if TYPE_CHECKING:
     from samerun.setup.splits import split
     from samerun.setup.traceable import traceable
     from samerun.storage.opening import load
+    from samerun.symptoms.result import Health, Symptom
     from samerun.testing.assertion import assert_same
+    from samerun.workflows.health import health
 
 __version__ = "0.1.0"
 
@@ -85,6 +87,9 @@ _HOMES = {
     "save_report": "report.saving",
     "render_markdown": "report.diff.markdown",
     "compare_ranks": "comparison.compare",
+    "health": "workflows.health",
+    "Health": "symptoms.result",
+    "Symptom": "symptoms.result",
 }
 
 __all__ = [
@@ -97,6 +102,7 @@ __all__ = [
     "Culprit",
     "Entry",
     "Finding",
+    "Health",
     "InputFile",
     "InputPath",
     "InputSpec",
@@ -108,6 +114,7 @@ __all__ = [
     "SamerunError",
     "SamerunWarning",
     "Setup",
+    "Symptom",
     "Table",
     "TensorDumper",
     "assert_same",
@@ -118,6 +125,7 @@ __all__ = [
     "func_to_component_file",
     "func_to_component_text",
     "func_to_container_op",
+    "health",
     "is_restorable",
     "load",
     "load_component",

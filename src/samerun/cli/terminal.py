@@ -12,6 +12,8 @@ _COLOURS = {
     "CLOSE": "green",
     "DIFFERENT": "red",
     "INCONCLUSIVE": "yellow",
+    "FAULT": "red",
+    "NO FAULT": "green",
     "DETERMINISTIC": "green",
     "NOT DETERMINISTIC": "red",
 }

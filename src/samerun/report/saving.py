@@ -8,22 +8,26 @@ from samerun.core.description import Setup
 from samerun.core.errors import OccupiedError, UsageError, require
 from samerun.core.run import Run
 from samerun.storage.documents import replacing
+from samerun.symptoms.result import Health
+
+Subject = Comparison | Health | Setup | Run
 
 _FORMATS = {
+    Health: (".html", ".json"),
     Comparison: (".html", ".md", ".json"),
     Setup: (".html", ".pdf", ".json"),
     Run: (".html", ".pdf"),
 }
 
 
-def save_report(subject: Comparison | Setup | Run, path: str | os.PathLike[str]) -> None:
+def save_report(subject: Subject, path: str | os.PathLike[str]) -> None:
     """Write a report to a file. If that fails, a file that is already there stays as it was.
 
     Args:
-        subject: What `compare`, `describe` or `load` returned.
+        subject: What `compare`, `health`, `describe` or `load` returned.
         path: The file, whose suffix picks the format. A `Comparison` takes `.html`, `.md` or
             `.json`, a `Setup` takes `.html`, `.pdf` or `.json`, and a `Run` takes `.html` or
-            `.pdf`. PDF needs the `pdf` extra.
+            `.pdf`. A `Health` takes `.html` or `.json`. PDF needs the `pdf` extra.
 
     Example:
         >>> from pathlib import Path
@@ -37,7 +41,8 @@ def save_report(subject: Comparison | Setup | Run, path: str | os.PathLike[str])
     formats = next((known for kind, known in _FORMATS.items() if isinstance(subject, kind)), None)
     if formats is None:
         raise UsageError(
-            f"a report shows a Comparison, a Setup or a Run, not a {type(subject).__name__}"
+            "a report shows a Health, a Comparison, a Setup or a Run, "
+            f"not a {type(subject).__name__}"
         )
     suffix = Path(path).suffix.lower()
     suffix = ".html" if suffix == ".htm" else suffix
@@ -54,7 +59,7 @@ def check_target(path: Path) -> None:
         raise OccupiedError(f"{path} cannot be written: {folder} is a file")
 
 
-def write_report(subject: Comparison | Setup | Run, path: Path, suffix: str) -> None:
+def write_report(subject: Subject, path: Path, suffix: str) -> None:
     """Write the format that `suffix` names, whatever the file is called."""
     check_target(path)
     content = _render(subject, suffix)
@@ -66,10 +71,14 @@ def write_report(subject: Comparison | Setup | Run, path: Path, suffix: str) -> 
         raise type(error)(error.errno, error.strerror, str(path)) from error
 
 
-def _render(subject: Comparison | Setup | Run, suffix: str) -> str | bytes:
+def _render(subject: Subject, suffix: str) -> str | bytes:
     """matplotlib and typst load only for the formats that need them."""
     if suffix == ".json" and not isinstance(subject, Run):
         return subject.to_json()
+    if isinstance(subject, Health):
+        from samerun.report.health.page import render_health_page
+
+        return render_health_page(subject)
     if isinstance(subject, Comparison) and suffix == ".md":
         from samerun.report.diff.markdown import render_markdown
 

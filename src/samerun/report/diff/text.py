@@ -8,8 +8,10 @@ from samerun.comparison.result import DIFFERENCES, Comparison, Culprit, Finding,
 from samerun.core.description import Setup
 from samerun.core.text import count, plain, short
 from samerun.report.diff.notes import notes
+from samerun.report.health.text import render_health
 from samerun.report.setup_text import render_changes, render_setup
 from samerun.report.wording import change, difference, entry_name, is_ranked, lead_of, process_name
+from samerun.symptoms.result import Health
 
 _SHOWN = 5
 _FORWARD = ("input", "output", "value", "parameter")
@@ -41,16 +43,18 @@ _UPDATES = {
 }
 
 
-def render_text(result: Comparison | Setup) -> str:
-    """Return the report that `samerun diff` prints, or a setup's tables.
+def render_text(result: Comparison | Health | Setup) -> str:
+    """Return the report that `samerun diff` or `samerun health` prints, or a setup's tables.
 
     Args:
-        result: What `compare` or `describe` returned.
+        result: What `compare`, `health` or `describe` returned.
 
     Example:
         >>> print(samerun.render_text(samerun.assert_same([1, 2], [1, 2])))
         IDENTICAL: 2 entries match bit for bit
     """
+    if isinstance(result, Health):
+        return render_health(result)
     if isinstance(result, Setup):
         return "\n".join(render_setup(result))
     sections = (_answer, _why, faults, _others, _totals, notes, _not_covered)

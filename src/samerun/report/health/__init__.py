@@ -1,0 +1,1 @@
+"""Views of what `health` and `precision` find."""

@@ -1,0 +1,1 @@
+"""What is wrong with one run, with no reference. Digests are enough for every check."""
