@@ -5,7 +5,7 @@ script's. A value is born in the code that made it and was handed none like it.
 """
 
 from collections.abc import Container
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -130,8 +130,7 @@ class Tracer:
             sources = [e for e in given if self._passes_on(e, entry)]
             if not sources:
                 return Birth(entry, code, next(reversed(given), None))
-            # Of several, an unchanged copy is the source. Otherwise the first one spoiled the rest.
-            entry = next((e for e in sources if _same_bytes(e, entry)), sources[0])
+            entry = max(sources, key=partial(_nearness, entry))
             seen.add(entry.position)
             if entry.kind in WEIGHT_VALUE_KINDS:
                 return Birth(entry, maker_of(entry))
@@ -142,13 +141,11 @@ class Tracer:
         handed = [e for code in makers for e in self._handed.get(code, ())]
         if entry.kind in BACKWARD or entry.kind == "parameter_gradient":
             own = entry.kind == "input_gradient"
+            # Forward values count too: zero times NaN is NaN, so one that was dropped comes back.
             earlier = [e for e in handed if e.position < entry.position]
-            earlier = [
-                e for e in earlier
-                if not (own and e.kind in ("gradient", "input") and e.call != entry.call)
-            ]  # fmt: skip
-            # Zero times NaN is NaN, so a value that the forward pass dropped comes back here.
-            return sorted(earlier, key=lambda e: e.kind not in BACKWARD)
+            other_call = (e for e in earlier if e.module == entry.module and e.call != entry.call)
+            stale = {e.position for e in other_call if own and e.kind not in WEIGHT_VALUE_KINDS}
+            return [e for e in earlier if e.position not in stale]
         start = self._end_of_previous_call(entry)
         # Weights that a module uses without calling their owner are recorded as it returns.
         return [
@@ -201,6 +198,12 @@ class Tracer:
                 path = path.rpartition(".")[0]
             users.append((weight.model, path))
         return users
+
+
+def _nearness(result: Entry, source: Entry) -> tuple[bool, bool, bool, int]:
+    """Rank the sources of a result. What a child took and dropped is earlier than what it gave."""
+    is_weight = source.kind in WEIGHT_VALUE_KINDS
+    return _same_bytes(source, result), source.kind in BACKWARD, not is_weight, source.position
 
 
 def _same_bytes(one: Entry, other: Entry) -> bool:

@@ -77,13 +77,13 @@ class NonFinite:
         self._trains |= step.has_backward
         self.skipped_steps += bool(step.of["skipped"])
         self.saw_floats = self.saw_floats or any(map(_is_float, step.entries))
+        for kind in ("parameter", "weight", "optimizer_weight"):
+            self._finite_weights.update((e.model, e.name) for e in step.of[kind] if _is_finite(e))
         spoiled = self._read_nonfinite(step) if step.nonfinite else False
         self._settle(step)
         if not spoiled:
             self._clean_steps += 1
             self.habits.update(map(habit_of, step.nonfinite))
-        for kind in ("parameter", "weight"):
-            self._finite_weights.update((e.model, e.name) for e in step.of[kind] if _is_finite(e))
         self._finite_values.update(e.name for e in step.of["value"] if _is_finite(e))
         return spoiled
 
@@ -127,7 +127,7 @@ class NonFinite:
             self._waiting.last = step.number
         if harm is not None:
             episode = self._episode(step, tracer, harm, "harm")
-            arrived = episode.birth.entry.kind in WEIGHT_VALUE_KINDS or self._early
+            arrived = {harm.kind, episode.birth.entry.kind} & WEIGHT_VALUE_KINDS
             if self._waiting and arrived and not step.of["skipped"]:
                 episode, self._waiting = self._waiting, None
                 episode.reached, episode.last = harm, step.number
