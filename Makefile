@@ -31,7 +31,7 @@ lint: .venv/dev-installed
 	$(BIN)/lint-imports --no-logo
 
 benchmarks: .venv/benchmarks-installed
-	for script in $(filter-out %/harness.py %/fault_cases.py,$(wildcard benchmarks/*.py)); do \
+	for script in $(filter-out %/harness.py %_cases.py,$(wildcard benchmarks/*.py)); do \
 		$(BIN)/python $$script || exit; done
 
 # The report tests drive Chromium. Where apt cannot install it they skip, except in CI.
