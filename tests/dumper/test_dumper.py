@@ -282,3 +282,55 @@ def test_a_large_unsigned_number_is_not_its_negative_twin(dumper, dumped):
 
     with pytest.raises(ValueError, match="differs"):
         dumper.compare_to_dumped_data()
+
+
+def test_each_count_has_an_action_of_its_own(dumper):
+    fired = []
+    for count in (2, 1, 7):
+        dumper.perform_after_dump_count(count, lambda count=count: fired.append(count))
+
+    dumper.dump()
+    dumper.dump()
+    dumper.set_dump_count(7)
+    dumper.dump()
+
+    assert fired == [1, 2, 7]
+
+
+def test_an_override_names_a_key_by_its_text(dumper, dumped):
+    data = {0: torch.ones(1), 1: torch.ones(1, 2)}
+
+    dumper.add_tensor_data("x", data, Type.JSON, {"0": Type.BINARY}, None, {"1": (1, 0)})
+
+    assert dumped() == {"x": {"0": "x.0.bin", "1": [[1], [1]]}}
+
+
+def test_a_tensor_may_come_to_need_a_gradient_after_it_was_added(dumper, dumped):
+    late, never = torch.ones(2), torch.ones(2)
+    dumper.add_grad_data("w", [late, never], Type.BINARY)
+    dumper.set_dump_type_for_all(Type.JSON)
+
+    dumper.set_gradients((3 * late.requires_grad_() * never).sum())
+
+    assert dumped("grads.json") == {"w": [[3, 3], "`.requires_grad == False`"]}
+
+
+def test_dtypes_types_and_ranges_are_taken(dumper, dumped):
+    data = [torch.half, int, torch.Size([2]), range(2)]
+
+    dumper.add_tensor_data("x", data, Type.JSON)
+
+    assert dumped() == {"x": ["torch.float16", "<class 'int'>", [2], [0, 1]]}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64, torch.int32])
+def test_pixels_are_rounded_as_torch_rounds_them(dumper, dumped, tmp_path, dtype):
+    images = (torch.rand(40, 9, 9, generator=torch.Generator().manual_seed(0)) * 999).to(dtype)
+    dumper.add_tensor_data("x", images, Type.IMAGE_I)
+
+    dumped()
+
+    for number, x in enumerate(images):
+        with Image.open(tmp_path / "0" / f"[tensors.json]x.{number}.png") as image:
+            wanted = (x - x.min()) * (255 / (x.max() - x.min()))
+            assert np.array_equal(np.asarray(image), wanted.to(torch.uint8))

@@ -75,7 +75,7 @@ def _entries(
         elif DumpType.is_image(item.type):
             for index, picture in images.pictures(item.array, item.type, name):
                 path = ".".join([name, *map(str, index)])
-                whole = item.array[index] if item.array.dtype.kind in "iu" and eps < 1 else None
+                whole = item.array.dtype.kind in "iu" and eps < 1
                 pixels = _nearest_pixels(picture, dumped.get((kind, path)), eps, whole)
                 yield from image_entries(path, kind, pixels, picture.extent, picture.nonfinite)
         elif (kind, name) in dumped or family(name_of(item.array.dtype)) in ("float", "integer"):
@@ -93,19 +93,17 @@ def _as_leaves(pieces: Any) -> Any:
 
 
 def _nearest_pixels(
-    picture: images.Picture, dumped: Entry | None, eps: float, whole: Array | None
+    picture: images.Picture, dumped: Entry | None, eps: float, whole: bool
 ) -> Array:
     """Take the dump's pixel wherever a change within `eps` would have given it.
 
-    `whole` is the image, if it holds integers that `eps` allows no change in.
+    With `whole`, the image holds integers that `eps` allows no change in.
     """
     if dumped is None or dumped.shape != picture.levels.shape or dumped.dtype != "uint8":
         return picture.pixels
     stored = dumped.source.view(dumped)
-    if whole is not None:  # any slack would hide a step of 1, but the dump may be scaled in float32
-        kind = DumpType.IMAGE_I if whole.ndim == 2 else DumpType.IMAGE_RGB
-        _, single = next(images.pictures(whole.astype(np.float32), kind, ""))
-        return np.where(single.pixels == stored, stored, picture.pixels)
+    if whole:  # any slack would hide a step of 1, but an older dump is scaled exactly
+        return np.where(picture.levels.astype(np.uint8) == stored, stored, picture.pixels)
     slack = eps * 255 / (float(picture.extent[1] - picture.extent[0]) or 1) + 1e-4
     possible = (picture.levels > stored - slack) & (picture.levels < stored + (1 + slack))
     return np.where(possible, stored, picture.pixels)

@@ -12,7 +12,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from samerun.adapters.nests import is_array
 from samerun.core.errors import MissingError, StateError, UsageError
-from samerun.dumper.tree import Capture, DumpType, Leaf, checked_type, insert, walk
+from samerun.dumper.tree import (
+    Capture,
+    DumpType,
+    Frozen,
+    Leaf,
+    checked_type,
+    insert,
+    settle_frozen,
+    walk,
+)
 
 if TYPE_CHECKING:
     from samerun.core.entry import Kind
@@ -28,7 +37,7 @@ class _State:
     ranges: list[str] = field(default_factory=list)
     converters: dict[type, Callable[[Any], Any]] = field(default_factory=dict)
     ragged_per_sample: bool | None = None
-    after: tuple[int, Callable[[], Any]] | None = None
+    actions: dict[int, Callable[[], Any]] = field(default_factory=dict)
     tolerances: dict[str, Any] | None = None
 
 
@@ -129,7 +138,7 @@ class TensorDumper:
 
     def set_gradients(self, function_values: Any) -> None:
         """Compute the waiting gradients of a scalar tensor, or of the sum of a list of them."""
-        if self._state is not None and (waiting := self._waiting_gradients()):
+        if self._state is not None and (waiting := self._waiting_gradients(ask_again=True)):
             from samerun.adapters.torch.dumping import gradients
 
             found = gradients(function_values, [leaf.request for _, leaf in waiting])
@@ -145,8 +154,8 @@ class TensorDumper:
                 self._state.nests.values(), (include_tensors, include_grads), strict=True
             ):
                 for _, item in walk(nest) if included else ():
-                    if isinstance(item, Leaf):
-                        item.type = checked_type(dump_type)
+                    if isinstance(leaf := item.leaf if isinstance(item, Frozen) else item, Leaf):
+                        leaf.type = checked_type(dump_type)
 
     def dump(self, dump_if_empty: bool = True) -> None:
         """Write the next dump, clear the data and count up."""
@@ -218,11 +227,12 @@ class TensorDumper:
             if not isinstance(count, int) or count < 0:
                 raise UsageError(f"the dump count must be a whole number, not {count!r}")
             self._state.count = count
+            self._state.actions.pop(count, int)()
 
     def perform_after_dump_count(self, count: int, action: Callable[[], Any]) -> None:
-        """Call `action` once, when `count` dumps or comparisons are done."""
+        """Call `action` once, when `count` dumps or comparisons are done. Each count has one."""
         if self._state is not None:
-            self._state.after = (count, action)
+            self._state.actions[count] = action
 
     def register_custom_converter(
         self, data_type: type, converter_func: Callable[[Any], Any]
@@ -280,7 +290,9 @@ class TensorDumper:
         path = ".".join([*state.ranges, path])
         insert(state.nests[kind], path, capture.nest(data, path, checked_type(dump_type), axes))
 
-    def _waiting_gradients(self) -> list[tuple[str, Leaf]]:
+    def _waiting_gradients(self, ask_again: bool = False) -> list[tuple[str, Leaf]]:
+        if self._state is not None:
+            settle_frozen(self._state.nests["gradient"], ask_again)
         items = walk(self._state.nests["gradient"]) if self._state else ()
         return [
             (".".join(keys), item)
@@ -297,6 +309,5 @@ class TensorDumper:
     def _advance(self, state: _State) -> None:
         state.nests = {"value": {}, "gradient": {}}
         state.count += 1
-        if state.after is not None and state.count >= state.after[0]:
-            (_, action), state.after = state.after, None
-            action()
+        for count in sorted(count for count in state.actions if count <= state.count):
+            state.actions.pop(count, int)()

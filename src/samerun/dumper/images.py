@@ -1,7 +1,7 @@
 """Tensors as pictures, scaled from their own range to 0..255."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -15,16 +15,13 @@ FORMATS = {DumpType.IMAGE_RGB: "RGB", DumpType.IMAGE_BGR: "BGR", DumpType.IMAGE_
 
 
 class Picture(NamedTuple):
-    """One image. `levels` are its pixels before they are cut to whole numbers."""
+    """One image. `levels` are its values on the pixels' scale, before any rounding."""
 
+    pixels: Array
     levels: Array
     extent: Array
     nonfinite: str | None
     """A count and a hash of its NaNs and infinities, which pixels cannot show."""
-
-    @property
-    def pixels(self) -> Array:
-        return self.levels.astype(np.uint8)
 
 
 def leading_shape(array: Array, dump_type: DumpType, path: str) -> tuple[int, ...]:
@@ -36,6 +33,19 @@ def leading_shape(array: Array, dump_type: DumpType, path: str) -> tuple[int, ..
     if family(name_of(array.dtype)) not in ("float", "integer"):
         raise UsageError(f"{path} is {array.dtype}, which cannot be an image")
     return array.shape[:-axes]
+
+
+def _pixels(image: Array, low: Any, high: Any, dtype: np.dtype[Any]) -> Array | None:
+    """Return `(x - min) * (255 / range)`, rounded as torch rounds it for ACCV-Lab. Any other order
+    or precision moves some pixels by one. Return None where that overflows."""
+    kind: Any = dtype.type if dtype in (np.float16, np.float64) else np.float32
+    with np.errstate(all="ignore"):
+        extent = kind(high - low)
+        # torch divides a number by a tensor by multiplying with its reciprocal.
+        scale = kind(1) / extent * kind(255) if extent else kind(1)
+        levels = (image - low).astype(kind) * scale
+    usable = np.isfinite(levels).all() and (extent or high == low)
+    return levels.astype(np.uint8) if usable else None
 
 
 def pictures(
@@ -54,4 +64,6 @@ def pictures(
             image = np.nan_to_num(image, nan=low, posinf=high, neginf=low)
         # Halved, so that the widest range does not overflow.
         levels = (image / 2 - low / 2) / ((high / 2 - low / 2) or 1) * 255
-        yield index, Picture(levels, np.array([low, high], np.float64), nonfinite)
+        pixels = _pixels(image, low, high, array.dtype)
+        pixels = levels.astype(np.uint8) if pixels is None else pixels
+        yield index, Picture(pixels, levels, np.array([low, high], np.float64), nonfinite)

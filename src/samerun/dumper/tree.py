@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from samerun.adapters import nests
-from samerun.adapters.registry import loaded_type
+from samerun.adapters.registry import ancestry, loaded_type
 from samerun.core.errors import UsageError
 
 if TYPE_CHECKING:
@@ -85,6 +85,37 @@ class Leaf:
 
 
 @dataclass
+class Frozen:
+    """A tensor that needed no gradient when it was added. It may by `set_gradients`."""
+
+    tensor: Any
+    leaf: Leaf
+
+
+def settle_frozen(nest: Any, ask_again: bool) -> None:
+    """Replace each `Frozen` by its leaf, if it needs a gradient by now, or else by a note."""
+    for _, holder in walk(nest):
+        items = (
+            holder.items()
+            if isinstance(holder, dict)
+            else enumerate(holder)
+            if isinstance(holder, list)
+            else ()
+        )
+        for key, item in items:
+            if isinstance(item, Frozen):
+                wanted = ask_again and item.tensor.requires_grad
+                holder[key] = _requested(item.leaf, item.tensor) if wanted else NO_GRADIENT
+
+
+def _requested(leaf: Leaf, tensor: Any) -> Leaf:
+    from samerun.adapters.torch.dumping import GradientRequest
+
+    leaf.request = GradientRequest(tensor)
+    return leaf
+
+
+@dataclass
 class Capture:
     """The arguments of one `add_tensor_data` or `add_grad_data` call."""
 
@@ -133,8 +164,8 @@ class Capture:
                 if str(key) in nest:
                     raise UsageError(f"{path} has two keys that both read {str(key)!r}")
                 own_type, own_axes = (
-                    checked_type(self.types.get(key, dump_type)),
-                    self.permutations.get(key, axes),
+                    checked_type(self.types.get(key, self.types.get(str(key), dump_type))),
+                    self.permutations.get(key, self.permutations.get(str(key), axes)),
                 )
                 nest[str(key)] = self.nest(item, f"{path}.{key}", own_type, own_axes, depth + 1)
         return nest
@@ -163,7 +194,11 @@ class Capture:
         return {"data": data.tensor, **{name: getattr(data, name) for name in _RAGGED[1:4]}}
 
     def _leaf(self, data: Any, path: str, dump_type: DumpType, axes: Any) -> Any:
-        if isinstance(data, enum.Enum | os.PathLike):
+        if isinstance(data, enum.Enum | os.PathLike | type):
+            return str(data)
+        if isinstance(data, range):
+            return list(data)
+        if ancestry(type(data)) & {"torch.dtype", "torch.device", "numpy.dtype"}:
             return str(data)
         if data is None or type(data) in (bool, int, float) or isinstance(data, str):
             return data
@@ -180,10 +215,8 @@ class Capture:
         leaf = Leaf(DumpType.JSON, None) if scalar else Leaf(dump_type, axes)
         if not self.gradients:
             leaf.take(data, path)
-        elif nests.is_torch_tensor(data) and data.requires_grad:
-            from samerun.adapters.torch.dumping import GradientRequest
-
-            leaf.request = GradientRequest(data)
+        elif nests.is_torch_tensor(data):
+            return _requested(leaf, data) if data.requires_grad else Frozen(data, leaf)
         else:
             return NO_GRADIENT
         return leaf
