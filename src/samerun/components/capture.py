@@ -132,7 +132,7 @@ class Capture:
     def named(self, name: str, value: object, place: str = "") -> str:
         """Return an expression for what a variable holds."""
         with self.at(place or self._place, name):
-            if isinstance(value, str | bytes) and secrets.is_secret(name, value):
+            if isinstance(value, str | bytes) and secrets.is_named_secret(name, value):
                 raise UncapturableError(secrets.ADVICE)
             text = expression(self, value)
             shared = isinstance(value, list | dict | set) and self.known(value) is None

@@ -82,7 +82,7 @@ def _container(capture: Capture, value: Any) -> str:
     _check_size(len(value))
     if type(value) is dict:
         if any(
-            isinstance(k, str) and isinstance(v, str) and secrets.is_secret(k, v)
+            isinstance(k, str) and isinstance(v, str) and secrets.is_named_secret(k, v)
             for k, v in value.items()
         ):
             raise UncapturableError(secrets.ADVICE)

@@ -24,7 +24,14 @@ from samerun.core.errors import MissingError, UsageError
 from samerun.setup.models import file_hash, walk
 from samerun.storage.new_run import check_vacant
 
-_RECORDING_NEEDS = ("ml_dtypes>=0.5", "msgspec>=0.19", "numpy", "safetensors>=0.8", "xxhash>=3.4")
+_RECORDING_NEEDS = (
+    "ml_dtypes>=0.5",
+    "msgspec>=0.19",
+    "numpy",
+    "detect-secrets>=1.5",
+    "safetensors>=0.8",
+    "xxhash>=3.4",
+)
 
 Execute = Callable[[Path, dict[str, Any]], str | None]
 

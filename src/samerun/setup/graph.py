@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, get_args
 
 from samerun.core.description import LINK, Setup, Table, TableKind
+from samerun.setup import secrets
 
 
 @dataclass(eq=False)
@@ -75,19 +76,26 @@ def flatten(roots: Mapping[str, Any], resolve: Callable[[Built], Node]) -> Setup
                     below += [(f"{path}.{name}", node.attributes[name]) for name in node.children]
         return ids[key(item)]
 
-    def plain(value: Any, path: str) -> Any:
+    def plain(value: Any, path: str, skipped: int) -> Any:
+        """Only here are all the names known that lead to a value, and so that it is a secret."""
+        if type(value) is str:
+            return secrets.MASK if secrets.is_secret(path[skipped:], value) else value
         if isinstance(value, Node | Built):
             return {LINK: place(value, path)}
         if isinstance(value, dict):
-            return {name: plain(item, f"{path}.{name}") for name, item in value.items()}
+            return {name: plain(item, f"{path}.{name}", skipped) for name, item in value.items()}
         if isinstance(value, list | tuple):
-            return type(value)(plain(item, f"{path}.{n}") for n, item in enumerate(value))
+            items = enumerate(secrets.mask_pair(value))
+            return type(value)(plain(item, f"{path}.{n}", skipped) for n, item in items)
         return value
 
     def drain() -> None:
         while pending:
             path, node = pending.popleft()
-            arguments, attributes = plain(node.arguments, path), plain(node.attributes, path)
+            # A method or a layer named `auth` holds no secret by that name.
+            skipped = len(path) + 1 if node.kind in ("function", "model", "tensor") else 0
+            arguments = plain(node.arguments, path, skipped)
+            attributes = plain(node.attributes, path, skipped)
             tables.append(
                 Table(
                     path,

@@ -2,30 +2,26 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from typing import Any
+
+import xxhash
+
+from samerun.setup import secret_paths
+from samerun.setup.secret_forms import SELF_EVIDENT, token_spans
+from samerun.setup.secret_names import is_named_secret, is_secret, is_secret_name
+
+__all__ = [
+    "ADVICE", "MASK", "find_secret", "is_named_secret", "is_same_text", "is_secret",
+    "is_secret_name", "mask_argv", "mask_code", "mask_diff", "mask_pair", "mask_text",
+]  # fmt: skip
 
 MASK = "***"
 ADVICE = (
     "this looks like a secret, which would be published with the component. "
     "Read it from the environment inside the function"
 )
-
-_ALWAYS = {
-    "password", "passwd", "pwd", "passphrase", "secret", "secrets", "apikey", "credential",
-    "credentials", "authorization", "auth", "cookie", "pat", "signature", "sig",
-    "pgpassword", "authtoken", "accesstoken", "apitoken", "secretkey", "accesskey",
-}  # fmt: skip
-_KEY_AFTER = {
-    "api", "access", "secret", "private", "license", "auth", "account", "encryption", "signing",
-    "ssh", "subscription", "wandb", "openai", "aws", "hf", "client", "app",
-}  # fmt: skip
-_TOKEN_OF_A_MODEL = {
-    "cls", "class", "sep", "pad", "bos", "eos", "eot", "unk", "mask", "start", "end", "stop",
-    "special", "image", "video", "audio", "next", "last", "first", "per", "max", "min", "num",
-    "blank", "delimiter", "prefix", "suffix", "new", "register",
-}  # fmt: skip
-_HARMLESS = re.compile(r"(?i)true|false|none|null|\d{0,6}|\*+|<[^<>]{1,30}>|\[[A-Z]{1,12}\]")
 
 _NAME = r"(?<![\w.-])(?P<name>[A-Za-z_][\w.-]{0,80})"
 _QUOTED = r"""(?P<value>(?<=")[^"\n]+(?=")|(?<=')[^'\n]+(?='))"""
@@ -43,96 +39,151 @@ _IN_CODE = [
     re.compile(r"""(?<![\w-])--(?P<name>[\w.-]{1,80})(?:=| +(?!-))["']?(?P<value>[^\s"']+)"""),
     re.compile(r"""["'](?P<name>[A-Za-z][\w-]{0,80}): (?P<value>[^"'\n{]+)(?=["'])"""),  # a header
 ]
-_IN_TEXT = [re.compile(_NAME + r"""=(?P<value>[^\s"'=,;&)\\][^\s"'=,;&)]*)""")]
-_IN_FILES = [
-    re.compile(r"\b(?:ENV|ARG) (?P<name>\w{1,80}) +(?P<value>\S.*)"),  # a Dockerfile
-    re.compile(r"(?m)^[-+ \t]{0,80}(?P<name>[A-Za-z_][\w.-]{0,80}) ?[:=] +(?P<value>[^\s\"'].*)$"),
+_IN_TEXT = [re.compile(_NAME + r"""=(?P<value>[^\s"'=,;&)\\][^\s"',;&)]*)""")]
+_IN_FILES = [re.compile(r"\b(?:ENV|ARG) (?P<name>\w{1,80}) +(?P<value>\S.*)")]  # a Dockerfile
+_ARGUMENT = r"""["']?(?P<value>(?![-$<{])[^\s"'\\;&|]+)"""
+_SPACE = r"""(?: {1,9}|["'],\s{0,40}["'])"""  # between the words of a command, also in a list
+_IN_COMMANDS = [
+    re.compile(start.replace("~", _SPACE) + _ARGUMENT)
+    for start in (
+        r"\b(?:wandb|swanlab|vault|comet)~login(?:~--[\w-]+(?:[= ]http\S+)?){0,5}~",
+        r"\b(?:login|sshpass|mysql\w*)\b[^\n]{0,200}?~-p~?",
+        r"\b(?:curl|wget)\b[^\n]{0,500}?~(?:-u~?|--user(?:=|~))[\"']?[^\s:]{1,80}:",
+        r"\blogin \S{1,80}\s{1,20}password ",  # .netrc
+    )
 ]
-_SELF_EVIDENT = re.compile(
-    r"(?<=://)(?:[^\s/\"']{1,500}|[\w.-]{1,80}:(?!\d+/)[^\s@\"']{1,200})(?=@)"
-    r"|\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}"
-    r"|xox[abprs]-[\w-]{10,}|(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{35})"
-    r"|(?<=Bearer )[\w.~+/=-]{8,}"
-    r"|(?<=PRIVATE KEY-----)(?:\n-(?!-{4})|[\w\s+/=:,\\])+"
-    r"""|(?<=login\(key=["'])\w{20,}"""
-)
-
-
-@lru_cache(maxsize=4096)
-def is_secret_name(name: str) -> bool:
-    """`api_key` and `hub_token` name secrets; `cls_token`, `max_tokens` and `key` do not."""
-    words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
-    words = words[:-1] if words[-1:] in (["str"], ["string"]) else words
-    before, last = ["", "", *words][-2:]
-    if last == "token":
-        return before not in _TOKEN_OF_A_MODEL
-    if last in ("key", "keys", "tokens"):
-        return before in _KEY_AFTER
-    if last in ("pwd", "pass", "pat", "signature", "sig"):  # too common alone
-        return before in _KEY_AFTER | {"db", "amz", "goog", "github"}
-    return last in _ALWAYS or (
-        bool({"password", "secret"} & set(words)) and last in ("id", "value")
-    )
-
-
-def is_secret(name: str, value: object) -> bool:
-    """Whether `value` is to be masked under this name. Flags and small counts are not."""
-    if type(value) in (bool, float, type(None)) or not is_secret_name(name):
-        return False
-    if isinstance(value, str | int) and name.lower().endswith(("token", "auth")):
-        return not _HARMLESS.fullmatch(str(value))
-    return type(value) in (int, bytes, list, tuple, dict) or (
-        isinstance(value, str) and bool(value)
-    )
+_SET_BY_COMMAND = re.compile(rf"\b(?:set|setenv|config) +{_NAME} +{_ARGUMENT}")
+_HASHED = re.compile(r" #[0-9a-f]{8}")
+_REMEMBERED_CHARACTERS = 300
 
 
 def mask_code(text: str) -> str:
     """Mask the secrets in source code, where only a literal can be one."""
-    return _mask(text, _IN_CODE)
+    return _mask(_in_literals(text), _IN_CODE)
 
 
 def mask_text(text: str) -> str:
-    """Mask the secrets in a value, such as a URL or a command."""
-    return text if len(text) < 6 else _mask(text, _IN_CODE + _IN_TEXT)
+    """Mask the secrets in a value, such as a URL, a command, JSON or YAML."""
+    if len(text) < 6:
+        return text
+    return _short_text(text) if len(text) <= _REMEMBERED_CHARACTERS else _any_text(text)
 
 
 def mask_diff(text: str) -> str:
     """Mask the secrets in a diff, which may touch code, shell and configuration files."""
-    text = _mask(text, _IN_CODE + _IN_TEXT + _IN_FILES)
-    for name, value in os.environ.items():
-        if len(value) >= 8 and is_secret(name, value):
-            text = text.replace(value, MASK)
-    return text
+    return _without_variables([_mask(_any_text(text), _IN_FILES)])[0]
 
 
 def mask_argv(argv: Sequence[str]) -> list[str]:
-    """Mask `--hub_token X Y`, `--hub_token=X`, `hub_token=X` and `--opts API_KEY X`."""
-    masked, name = [], ""
+    """Mask `--hub_token X Y`, `--hub_token=X`, `hub_token=X` and `--set wandb.api_key X`."""
+    masked: list[str] = []
+    name = ""
     for word in argv:
         key, equals, value = word.partition("=")
-        if name and not word.startswith("--") and is_secret(name, word):
+        command = " ".join([*masked[-12:], word]) if len(word) < 500 else ""
+        found = (m for pattern in _IN_COMMANDS for m in pattern.finditer(command))
+        if any(match.end() == len(command) for match in found) and " " not in word:
+            masked.append(MASK)
+        elif name and not word.startswith("--") and is_secret(name, word):
             masked.append(MASK)
             name = name if name.endswith("s") else ""  # `--api_keys` takes several
-            continue
-        masked.append(f"{key}={MASK}" if equals and is_secret(key, value) else mask_text(word))
-        name = word if not equals and re.fullmatch(r"-[\w.-]+|[A-Z][A-Z_.]+", word) else ""
-    return masked
+        else:
+            masked.append(f"{key}={MASK}" if equals and is_secret(key, value) else mask_text(word))
+            is_name = re.fullmatch(r"-[\w.-]+|[A-Z][A-Z_.]+|\w+[._][\w.]+", word)
+            # The first word is the program, and `secrets.yaml` is a file.
+            name = word if is_name and (word[0] == "-" or is_secret_name(word)) else ""
+    return _without_variables(masked)
+
+
+def mask_pair(pair: Any) -> Any:
+    """Mask a list or tuple of a name and its value, as `items()` gives or headers are written."""
+    if len(pair) != 2 or not all(type(item) is str for item in pair):
+        return pair
+    is_name = re.fullmatch(r"[\w.-]+", pair[0]) and not re.fullmatch(r"[a-z_]+", pair[1])
+    return type(pair)([pair[0], MASK]) if is_name and is_named_secret(*pair) else pair
+
+
+def is_same_text(one: str, other: str) -> bool:
+    """Whether two logged strings were equal. A masked one ends with its hash, and two releases of
+    samerun may not mask the same parts."""
+    if one == other:
+        return True
+    pairs = ((one, other), (other, one))
+    hashes = [text[-8:] for text in (one, other) if MASK in text and _HASHED.fullmatch(text[-10:])]
+    if len(hashes) == 2:
+        return hashes[0] == hashes[1]
+    return bool(hashes) and any(
+        masked.endswith(f" #{xxhash.xxh32_hexdigest(plain.encode())}") for masked, plain in pairs
+    )
 
 
 def find_secret(code: str) -> int | None:
-    """Return the line, from 0, of the first literal in `code` that looks like a secret."""
-    starts = [match.start() for match in _SELF_EVIDENT.finditer(code) if "{" not in match[0]]
+    """Return the line, from 0, of the first literal in `code` that surely is a secret."""
+    starts = [match.start() for match in SELF_EVIDENT.finditer(code) if "{" not in match[0]]
     for pattern in _IN_CODE[:2]:
         matches = (
             m for m in pattern.finditer(code) if len(m["value"]) >= 8 and "{" not in m["value"]
         )
-        starts += [match.start() for match in matches if is_secret(match["name"], match["value"])]
+        starts += [m.start() for m in matches if is_named_secret(m["name"], m["value"])]
     return code.count("\n", 0, min(starts)) if starts else None
 
 
+def _any_text(text: str) -> str:
+    return _in_settings(_mask(_in_literals(text), _IN_CODE + _IN_TEXT))
+
+
+_short_text = lru_cache(maxsize=4096)(_any_text)
+
+
+def _in_literals(code: str, depth: int = 0) -> str:
+    pieces, done = [], 0
+    for path, start, end in secret_paths.literals(code):
+        text = code[start:end]
+        if is_secret(path, text):
+            text = MASK
+        elif len(text) > 6 and depth < 2:  # it may hold a command, JSON or YAML
+            lines = (_in_settings(_mask(line, _IN_TEXT)) for line in text.split("\\n"))
+            text = _in_literals("\\n".join(lines), depth + 1)
+        pieces += [code[done:start], text]
+        done = end
+    return "".join([*pieces, code[done:]])
+
+
+def _in_settings(text: str) -> str:
+    found = secret_paths.settings(text)
+    values = ((path, start, end, text[start:end]) for path, start, end in found)
+    return _covered(
+        text,
+        (
+            (start, end)
+            for path, start, end, value in values
+            if MASK not in value and is_secret(path, value.strip("\"',"))
+        ),
+    )
+
+
+def _covered(text: str, spans: Iterable[tuple[int, int]]) -> str:
+    pieces, done = [], 0
+    for start, end in spans:
+        pieces += [text[done:start], MASK]
+        done = end
+    return "".join([*pieces, text[done:]])
+
+
+def _without_variables(texts: list[str]) -> list[str]:
+    """Mask the values of secret environment variables, which a shell may have put anywhere."""
+    for name, value in os.environ.items():
+        if len(value) >= 8 and is_named_secret(name, value):
+            texts = [text.replace(value, MASK) for text in texts]
+    return texts
+
+
 def _mask(text: str, patterns: list[re.Pattern[str]]) -> str:
-    text = _SELF_EVIDENT.sub(MASK, text)
-    for pattern in patterns:
+    text = SELF_EVIDENT.sub(MASK, text)
+    text = _covered(text, token_spans(text))
+    for pattern in _IN_COMMANDS:
+        text = _covered(text, (match.span("value") for match in pattern.finditer(text)))
+    for pattern in (*patterns, _SET_BY_COMMAND):
         text = pattern.sub(_masked_value, text)
     return text
 
@@ -144,5 +195,5 @@ def _masked_value(match: re.Match[str]) -> str:
     if in_url or is_secret(name, value):
         return before + MASK
     # A harmless name may hold a secret one, as with JSON in a string.
-    quoted = match.re is _IN_CODE[0] or match.re is _IN_CODE[1]
-    return before + (match.re.sub(_masked_value, value) if quoted else value)
+    nested = match.re in (*_IN_CODE[:2], *_IN_TEXT) and value.count("=") < 20
+    return before + (match.re.sub(_masked_value, value) if nested else value)

@@ -17,13 +17,17 @@ from samerun.comparison.result import Reason, Side, Value
 from samerun.core.dtypes import Array, as_bytes, family, widen
 from samerun.core.entry import Entry
 from samerun.core.errors import FormatError
+from samerun.setup.secrets import is_same_text
 from samerun.storage.in_memory import with_digest
 
 
 def is_identical(reference: Entry, candidate: Entry) -> bool:
     """Whether the two are known to match bit for bit, without reading them."""
     if reference.digest is None or candidate.digest is None:
-        return reference.constant is not None and reference.constant == candidate.constant
+        one, other = reference.constant, candidate.constant
+        if one and other and one[0] == other[0] == "str":
+            return is_same_text(one[1], other[1])
+        return one is not None and one == other
     same_type = reference.dtype == candidate.dtype and reference.shape == candidate.shape
     return same_type and reference.digest.hash == candidate.digest.hash
 
