@@ -23,6 +23,7 @@ from samerun.setup.describe import describe_all
 from samerun.setup.introspection import kind_of
 from samerun.setup.traceable import is_traceable
 from samerun.storage.checkpoints import folder as checkpoints
+from samerun.storage.checkpoints.locks import locked
 from samerun.storage.checkpoints.ranks import SetWriter, finished_sets, stranded_step, withdraw
 
 RANDOM = "global_random"
@@ -39,9 +40,10 @@ class Checkpoint:
 
     Args:
         path: The folder that holds the checkpoints.
-        keep: How many of the latest checkpoints stay in it.
+        keep: How many of the latest checkpoints stay in it. Those of steps that this job has
+            not reached yet stay too.
         background: Make `save` copy the state and return, while a thread writes it.
-        per_rank: Where `RANK` and `WORLD_SIZE` are set, each rank saves its own members, and a
+        per_rank: Under torchrun, srun or mpirun, each rank saves its own members, and a
             step counts once all have. Pass False if one rank saves for all, or each has a folder
             of its own.
         **members: The objects to save, by name: anything with `state_dict` and `load_state_dict`,
@@ -156,6 +158,7 @@ class Checkpoint:
             )
         if not self.steps:
             return None
+        rewinding = step is not None
         with ExitStack() as locks:
             step, file = self._latest_intact(step, locks)
             drift = self._drift(file.saved)
@@ -180,6 +183,7 @@ class Checkpoint:
                 f"state wins (saved -> now):\n  {listed}"
             )
         self._writer.restored(step)
+        self._writer.gives_up(max(self.steps) if rewinding else step)
         if active.current is not None:
             active.current.resume(step, plan.restored)
         return step
@@ -189,7 +193,7 @@ class Checkpoint:
     ) -> tuple[int, checkpoints.CheckpointFile]:
         damage: list[FormatError] = []
         for folder in (self.path, self.path / f"rank-{self._job.rank}"):
-            locks.enter_context(checkpoints.locked(folder, writing=False))
+            locks.enter_context(locked(folder, writing=False))
         for one in finished_sets(self.path):
             if wanted in (None, step := one.step):
                 own = one.paths.get(self._job.rank) or next(iter(one.paths.values()))

@@ -4,7 +4,6 @@ Ray sends this file to its workers, so it imports only the standard library.
 """
 
 import contextlib
-import fcntl
 import hashlib
 import io
 import os
@@ -31,27 +30,44 @@ def environment(packages: list[str], cache: Path) -> str:
     """Return the Python of a virtual environment with these packages, making it only once."""
     key = hashlib.sha256(repr((sys.version, sys.base_prefix, packages)).encode()).hexdigest()[:20]
     home = cache / "environments" / key
-    python = str(home / "bin" / "python")
     home.parent.mkdir(parents=True, exist_ok=True)
     with open(f"{home}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        alone = _locked(lock.fileno())
         if not (home / "ready").exists():
-            shutil.rmtree(home, ignore_errors=True)
-            commands = [[sys.executable, "-m", "venv", str(home)]]
-            commands += (
-                [[python, "-m", "pip", "install", "--quiet", "--", *packages]] if packages else []
-            )
-            for command in commands:
-                subprocess.run(
-                    command,
-                    check=True,
-                    capture_output=True,
-                    text=True,
-                    env=_isolated({}),
-                    stdin=subprocess.DEVNULL,
-                )
-            (home / "ready").write_text("\n".join(packages))
-    return python
+            # Without a lock each process builds its own, and the first to finish offers it to all.
+            own = home if alone else Path(tempfile.mkdtemp(prefix=f"{key}-", dir=home.parent))
+            if alone and home.is_symlink():
+                home.unlink()
+            shutil.rmtree(own, ignore_errors=True)
+            _build_environment(own, packages)
+            with contextlib.suppress(FileExistsError):
+                home.symlink_to(own.name)
+            home = own
+    return str(home.resolve() / "bin" / "python")
+
+
+def _locked(descriptor: int) -> bool:
+    import fcntl
+
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    except OSError:  # a cluster's home folders often have no flock
+        return False
+    return True
+
+
+def _build_environment(home: Path, packages: list[str]) -> None:
+    install = [str(home / "bin" / "python"), "-m", "pip", "install", "--quiet", "--", *packages]
+    for command in [[sys.executable, "-m", "venv", str(home)], install][: 1 + bool(packages)]:
+        subprocess.run(
+            command,
+            check=True,
+            capture_output=True,
+            text=True,
+            env=_isolated({}),
+            stdin=subprocess.DEVNULL,
+        )
+    (home / "ready").write_text("\n".join(packages))
 
 
 def _isolated(extra: dict[str, str]) -> dict[str, str]:
@@ -64,6 +80,8 @@ def execute(folder: Path, job: dict[str, Any]) -> str | None:
     `job` has `packages` (None for this Python), `cache`, `timeout`, `retries`, `env`, `stdout`,
     and `command` where the task is not a samerun program.
     """
+    if os.name == "nt":
+        return "cannot run here: runners need Linux or macOS"
     try:
         python = (
             sys.executable

@@ -76,7 +76,7 @@ def release(array: Array) -> None:
     while isinstance(whole.base, np.ndarray):
         whole = whole.base
     mapping = getattr(whole.base, "obj", None)
-    if isinstance(mapping, _Mapping) and array.nbytes:
+    if isinstance(mapping, _Mapping) and array.nbytes and hasattr(mmap, "MADV_DONTNEED"):
         start = array.ctypes.data - whole.ctypes.data
         mapping.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, array.nbytes)
 

@@ -211,3 +211,18 @@ def test_a_dispatch_mode_hears_both_passes(monkeypatch):
     assert all(hasattr(torch, name.partition(".")[2]) for name in compat.TENSOR_LOADERS)
     with torch.overrides.BaseTorchFunctionMode() as mode:
         assert mode in compat.function_modes()
+
+
+def test_a_loader_s_iterator_can_be_swapped():
+    loader = torch.utils.data.DataLoader([1], collate_fn=sum)
+
+    with compat.iterating_over(loader, lambda: iter("ab")):
+        assert list(loader) == ["a", "b"]
+    assert list(loader) == [1]
+
+
+def test_an_old_torch_gets_one_clear_message():
+    for version in ("2.9.0", "2.10.0a0+git1", "3.0"):
+        samerun.adapters.torch.check_version(version)
+    with pytest.raises(samerun.SamerunError, match=r"torch 2\.9 or later, and this is 2\.8\.0"):
+        samerun.adapters.torch.check_version("2.8.0+cu128")

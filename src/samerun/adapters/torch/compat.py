@@ -235,3 +235,15 @@ is_zero_tensor = methodcaller("_is_zerotensor")
 def operator_schema(operator: Any) -> Any:
     """Return an operator's name and arguments; None for one like `cond`, which takes code."""
     return getattr(operator, "_schema", None)
+
+
+@contextmanager
+def iterating_over(loader: Any, batches: Callable[[], Iterator[Any]]) -> Iterator[None]:
+    """Make `DataLoader.__iter__`, as a subclass's own `__iter__` calls it, give `batches()`."""
+    persistent = loader.persistent_workers
+    vars(loader).update(_get_iterator=batches, persistent_workers=False)
+    try:
+        yield
+    finally:
+        del vars(loader)["_get_iterator"]
+        vars(loader)["persistent_workers"] = persistent

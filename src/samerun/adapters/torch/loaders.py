@@ -16,7 +16,8 @@ import torch
 import xxhash
 from torch.utils.data import DataLoader, IterableDataset, Subset, get_worker_info
 
-from samerun.core.errors import UsageError
+from samerun.adapters.torch import compat
+from samerun.core.errors import UsageError, warn
 
 _PLANNED_AT_ONCE = 256
 
@@ -90,6 +91,12 @@ def _start_worker(own: Callable[[int], None] | None, number: int) -> None:
         own(number)
 
 
+def _has_own_iter(loader: DataLoader[Any]) -> bool:
+    """torchdata's loader has one too, which gives the same batches as torch's."""
+    owner = next(cls for cls in type(loader).__mro__ if "__iter__" in vars(cls))
+    return owner is not DataLoader and not owner.__module__.startswith("torchdata.")
+
+
 class ResumableLoader:
     """What `resumable` returns. Other attributes are those of the loader that it wraps."""
 
@@ -97,6 +104,7 @@ class ResumableLoader:
         self.loader, self.seed = loader, seed
         self._epoch = self._position = 0
         self._stream: Iterator[Any] | None = None
+        self._own_pass: Iterator[Any] | None = None
         self._iterable = isinstance(loader.dataset, IterableDataset)
         if self._iterable and not (
             hasattr(loader.dataset, "state_dict") and hasattr(loader.dataset, "load_state_dict")
@@ -154,10 +162,12 @@ class ResumableLoader:
         if self._iterable:
             self.dataset.load_state_dict(state["dataset"])
         self.seed, self._epoch, self._position = state["seed"], state["epoch"], state["position"]
-        self._stream = None
+        self._stream = self._own_pass = None
 
     def __iter__(self) -> Iterator[Any]:
         rest = self._streamed if self._iterable else self._indexed
+        if _has_own_iter(self.loader):
+            rest = self._streamed_by_subclass if self._iterable else self._indexed_by_subclass
         started_at = self._position
         delivered = yield from rest()
         if started_at and not delivered:  # the last pass stopped on the epoch's last batch
@@ -168,24 +178,81 @@ class ResumableLoader:
 
     def _indexed(self) -> Generator[Any, None, bool]:
         delivered = False
-        self._plan.batches = itertools.islice(self._planned(self._epoch), self._position, None)
-        for batch in self._inner:
+        for batch in self._batches_from(self._position):
             self._position, delivered = self._position + 1, True
             yield batch
         self._next_epoch()
         return delivered
 
-    def _planned(self, epoch: int) -> Iterator[list[tuple[Any, int]]]:
-        """Run the loader's own sampler under private random states; yield indices with seeds."""
+    def _batches_from(self, position: int) -> Iterator[Any]:
+        self._plan.batches = itertools.islice(self._planned(self._epoch), position, None)
+        return cast(Iterator[Any], iter(self._inner))
+
+    def _indexed_by_subclass(self) -> Generator[Any, None, bool]:
+        """A subclass may drop, split or prefetch batches, so only its own pass, run again from the
+        epoch's start, leads to a position."""
+        if self._own_pass is None:
+            whole = self._through_subclass(partial(self._batches_from, 0), 0)
+            self._own_pass = itertools.islice(whole, self._position, None)
+        delivered = False
+        try:
+            for batch in self._own_pass:
+                self._position, delivered = self._position + 1, True
+                yield batch
+        except (Exception, KeyboardInterrupt):  # its pass is over, and the epoch is not
+            self._own_pass = None
+            raise
+        self._own_pass = None
+        self._next_epoch()
+        return delivered
+
+    def _streamed_by_subclass(self) -> Generator[Any, None, bool]:
+        delivered = False
+        for batch in self._through_subclass(self._streamed, self._position):
+            delivered = True
+            yield batch
+        return delivered
+
+    def _through_subclass(self, batches: Callable[[], Iterator[Any]], first: int) -> Iterator[Any]:
+        """Run the subclass's `__iter__` over `batches()`, with seeded random states of its own."""
+        epoch, own, asked = self._epoch, None, []
+        generators = self._start_epoch(epoch)
+
+        def plain_iter() -> Iterator[Any]:
+            asked.append(True)
+            return batches()
+
+        for number in itertools.count(first):
+            with _borrowed(generators), compat.iterating_over(self.loader, plain_iter):
+                _seed_globals(seed := _derived(self.seed, epoch, "subclass", number))
+                for generator in generators:
+                    generator.manual_seed(seed)
+                own = iter(self.loader) if own is None else own
+                taken = list(itertools.islice(own, 1))
+            if not taken:
+                return
+            if not asked and number == epoch == 0:
+                warn(
+                    f"{type(self.loader).__name__} does not call DataLoader.__iter__, so it "
+                    "resumes exactly only if each pass follows from the global random states alone"
+                )
+            yield taken[0]
+
+    def _start_epoch(self, epoch: int) -> list[torch.Generator]:
+        """Tell the samplers of the epoch, and return the generators that they draw from."""
         loader = self.loader
         samplers: list[Any] = [loader.sampler, loader.batch_sampler]
         for sampler in samplers:
             samplers += [inner] if (inner := getattr(sampler, "sampler", None)) is not None else []
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
-        generators = [
+        return [
             g for s in samplers if isinstance(g := getattr(s, "generator", None), torch.Generator)
         ]
+
+    def _planned(self, epoch: int) -> Iterator[list[tuple[Any, int]]]:
+        """Run the loader's own sampler under private random states; yield indices with seeds."""
+        loader, generators = self.loader, self._start_epoch(epoch)
         batches, seen = None, Counter[str]()
         for chunk in itertools.count():
             with _borrowed(generators):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import fcntl
+import errno
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,6 +21,7 @@ from samerun.core.entry import FileName, Shape, Shard
 from samerun.core.errors import FormatError, OccupiedError
 from samerun.core.hashing import content_hash, verified
 from samerun.storage import layout
+from samerun.storage.checkpoints.locks import locked
 from samerun.storage.documents import TEMPORARY_SUFFIX, read_document, write_document
 from samerun.storage.tensor_files import OpenFiles, TensorFile, write_tensors
 
@@ -28,7 +29,6 @@ KIND = "checkpoint"
 SAVE_FILE = re.compile(r"(\d{8,18})-step(\d{1,18})\.json")
 _SHARED_BYTES = 2**14
 """Tensors from this size on get a file of their own, which later checkpoints share."""
-_LOCK = ".lock"
 
 
 class Tagged(msgspec.Struct, array_like=True, omit_defaults=True):
@@ -80,20 +80,6 @@ def check_folder(folder: Path) -> bool:
         layout.check_manifest(folder, KIND)
         return True
     return False
-
-
-@contextmanager
-def locked(folder: Path, *, writing: bool) -> Iterator[None]:
-    """Keep other processes from saving meanwhile. A kill releases the lock."""
-    if not writing and not (folder / _LOCK).exists():
-        yield
-        return
-    with (folder / _LOCK).open("a" if writing else "r") as file:
-        fcntl.flock(file, fcntl.LOCK_EX if writing else fcntl.LOCK_SH)
-        try:
-            yield
-        finally:  # a loader's forked workers would hold it for as long as they live
-            fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def mark_folder(folder: Path) -> None:
@@ -178,9 +164,14 @@ def _is_intact(path: Path, hash: str) -> bool:
 
 def sync(path: Path) -> None:
     """Wait until a file, or a folder's list of files, is on the device."""
-    descriptor = os.open(path, os.O_RDONLY)
+    if os.name == "nt" and path.is_dir():  # Windows cannot open a folder
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):  # some mounts cannot
+            raise
     finally:
         os.close(descriptor)
 

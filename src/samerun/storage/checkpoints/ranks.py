@@ -20,6 +20,7 @@ from samerun.adapters.ranks import Job, in_process_group
 from samerun.core.errors import warn
 from samerun.storage import layout
 from samerun.storage.checkpoints import folder as checkpoints
+from samerun.storage.checkpoints.locks import locked
 
 _MARKS = "finished"
 _MARK = re.compile(r"step(\d{1,18})-([0-9a-f]{16})-rank(\d{1,9})-of(\d{1,9})-(\d{8,18})(-alone)?")
@@ -78,7 +79,13 @@ class SetWriter:
 
     def __init__(self, folder: Path, job: Job, keep: int) -> None:
         self._folder, self._job, self._keep = folder, job, keep
+        self._reached, self._warned = -1, False
         self.restored(None)
+
+    def gives_up(self, step: int) -> None:
+        """Let the checkpoints up to `step` be dropped in their turn. Later ones are another job's
+        work, which one that starts again from the beginning must not delete."""
+        self._reached = max(self._reached, step)
 
     def restored(self, step: int | None) -> None:
         """Saves pair only with those of the same launch that went on from the same step. Half of
@@ -95,7 +102,7 @@ class SetWriter:
         while not self._latest_counts() and time.monotonic() < deadline:
             time.sleep(0.05)
         for other in () if self._latest_counts() else layout.rank_folders(self._folder).values():
-            with checkpoints.locked(other, writing=False):  # held for as long as it is saving
+            with locked(other, writing=False):  # held for as long as it is saving
                 pass
         if not self._latest_counts():
             warn(
@@ -109,15 +116,10 @@ class SetWriter:
 
     def write(self, step: int, saved: checkpoints.Saved, tensors: Sequence[Any]) -> None:
         """Save, and then drop what no rank needs any more."""
-        folder, (rank, world_size, _) = self._folder, self._job
+        folder, rank, world_size = self._folder, self._job.rank, self._job.world_size
+        self.gives_up(step)
         if world_size == 1 and not (folder / _MARKS).exists():
-            checkpoints.write_checkpoint(
-                folder,
-                step,
-                saved,
-                tensors,
-                lambda saves: _latest_of_each_step(saves)[: self._keep],
-            )
+            checkpoints.write_checkpoint(folder, step, saved, tensors, self._retained)
             return
         folder.mkdir(parents=True, exist_ok=True)
         checkpoints.mark_folder(folder)
@@ -129,10 +131,9 @@ class SetWriter:
             lone = len(layout.rank_folders(folder)) == 1
             # Collectives let no rank fall two saves behind, so the others never save here. Nor
             # will they where one process has been saving for the job before.
-            alone = (
-                lone
-                and len(saves) > 1
-                and (in_process_group() or bool(checkpoints.list_saves(folder)))
+            alone = lone and (
+                self._job.maybe_alone
+                or (len(saves) > 1 and (in_process_group() or bool(checkpoints.list_saves(folder))))
             )
             number = saves[0][1].name.partition("-")[0]
             name = f"step{step}-{origin}-rank{rank}-of{world_size}-{number}{'-alone' * alone}"
@@ -144,10 +145,29 @@ class SetWriter:
         checkpoints.write_checkpoint(folder / f"rank-{rank}", step, saved, tensors, finish)
         self._latest = (step, origin) if world_size > 1 else None
 
+    def _retained(self, saves: list[tuple[int, Path]]) -> list[Path]:
+        latest: dict[int, Path] = {}
+        for step, path in saves:
+            latest.setdefault(step, path)
+        return [latest[step] for step in self._kept(list(latest))]
+
+    def _kept(self, steps: list[int]) -> list[int]:
+        """Choose among steps, which are listed with the latest saved first."""
+        later = sorted(step for step in steps if step > self._reached)
+        if later and not self._warned and self._lineage[1] is None:
+            self._warned = True
+            warn(
+                f"{self._folder} holds step {later[-1]}, and this job is at step {self._reached} "
+                "without having called restore(). The later checkpoints stay until the job passes "
+                f"them; restore({later[-1]}) goes on from there."
+            )
+        return [step for n, step in enumerate(steps) if n < self._keep or step > self._reached]
+
     def _prune(self) -> list[Path]:
         marks = _marks(self._folder)
         own = [mark for mark in marks if mark.rank == self._job.rank]
-        finished = _finished(self._folder, marks)[: self._keep]
+        sets = {members[0].step: members for members in _finished(self._folder, marks)}
+        finished = [sets[step] for step in self._kept(list(sets))]
         kept = [mark for members in finished for mark in members if mark.rank == self._job.rank]
         ahead = [mark for mark in own if not kept or mark.number > kept[0].number]
         if len(ahead) > _MOST_AHEAD:
@@ -160,13 +180,6 @@ class SetWriter:
             if mark not in kept:
                 (self._folder / _MARKS / mark.name).unlink(missing_ok=True)
         return [_document(self._folder, mark) for mark in kept]
-
-
-def _latest_of_each_step(saves: list[tuple[int, Path]]) -> list[Path]:
-    latest: dict[int, Path] = {}
-    for step, path in saves:
-        latest.setdefault(step, path)
-    return list(latest.values())
 
 
 def _marks(folder: Path) -> list[_Mark]:
