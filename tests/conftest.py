@@ -22,7 +22,9 @@ settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 FRAMEWORK = re.compile(
-    r"^(import|from) (jax|keras|kfp|models|pandas|playwright|tensorflow|torch|transformers)\b", re.M
+    r"^(import|from) (equinox|flax|jax|keras|kfp|models|onnx|onnxruntime|optax|"
+    r"pandas|playwright|tensorflow|torch|transformers)\b",
+    re.M,
 )
 
 

@@ -147,6 +147,10 @@ class Entry(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
     """The code that made it has a gradient that jumps, as ReLU's does at zero."""
     random: str | None = None
     """If the code that made it drew random numbers, a hash of the states that it drew from."""
+    quantised: str | None = None
+    """For a weight that is recorded as the numbers it stands for: the dtype that stores it."""
+    compiler_error: float | None = None
+    """For a model's output: its relative distance from that of the same graph, unoptimised."""
     tied: tuple[str, ...] = ()
     """The other names of a shared weight."""
     holder: str | None = None
@@ -225,6 +229,8 @@ class Coverage(Struct, frozen=True, omit_defaults=True):
     unseen_training: tuple[str, ...] = ()
     """Sentences on training that happened and could not be recorded."""
     trained: bool = False
+    newer_models: tuple[str, ...] = ()
+    """The models of libraries that recorders which write no `coverage.json` could not watch."""
     dither: int | None = None
     """The seed of the noise that was added, if any was."""
     ops: tuple[str, ...] = ()

@@ -79,6 +79,9 @@ class ArrayAdapter:
     def finish_pending(self) -> None:
         """Wait until every call of `when_known` so far has delivered its value."""
 
+    def stop_recording(self) -> None:
+        """Undo what `when_known` has done to the library: the recording has ended."""
+
 
 class Site(NamedTuple):
     """Where in a model an entry arises. The default is a logged value, outside any model."""
@@ -98,6 +101,9 @@ class Site(NamedTuple):
 
 class Sink(Protocol):
     """Takes what a watcher sees."""
+
+    model_names: set[str]
+    """The names that the recording's watchers have given to models."""
 
     def wants(self, name: str) -> bool:
         """Whether entries of this name are recorded."""
@@ -143,6 +149,9 @@ class Sink(Protocol):
 
     def first_call(self, name: str, model: object, arguments: dict[str, Any]) -> None:
         """A watched model, or a part of it, is about to be called for the first time."""
+
+    def newer_model(self, name: str) -> None:
+        """This model is of a library that samerun's first release could not watch."""
 
     def notice(self, role: str, obj: object) -> bool:
         """The program uses this optimizer, scheduler or loader. Return whether that is news."""

@@ -57,6 +57,7 @@ class Collector:
         self._lock = threading.RLock()
         self._background: Background | None = None
         self._watchers: dict[type[Watcher], Watcher] = {}
+        self.model_names: set[str] = set()
         self.automatic = self.steps_itself = self._step_due = self._faulted = False
         self._used = self.logged_in_graph = False
         self._step = self._setup_step = 0
@@ -305,10 +306,14 @@ class Collector:
         self._step_due = self.automatic
 
     def first_call(self, name: str, model: object, arguments: dict[str, Any]) -> None:
+        self.model_names.add(name)
         if any(True for _ in getattr(model, "parameters", lambda: [model])()):
             self.begin()
         if self.is_open:
             self.setup.add_model(name, model, arguments)
+
+    def newer_model(self, name: str) -> None:
+        self._cover(newer_models=(*self._coverage.newer_models, name))
 
     def notice(self, role: str, obj: object) -> bool:
         return self._background is not None and self.setup.notice(role, obj)

@@ -206,6 +206,8 @@ class Recording:
         clean = error is None or (isinstance(error, SystemExit) and error.code in (None, 0))
         finish_pending()
         active.current = None
+        for adapter in loaded_adapters():
+            adapter.stop_recording()
         self._waiting.close()
         self.sink.close(None if clean else f"it ended with {type(error).__name__}")
         outer, self._outer = self._outer, None
@@ -226,7 +228,10 @@ class Recording:
         if not self.sink.is_open:
             raise StateError("watch() works only inside the recording's `with` block")
         if (kind := watcher_for(model)) is None:
-            raise UsageError(f"watch() takes a torch or Keras model, not a {type(model).__name__}")
+            raise UsageError(
+                "watch() takes a torch, Keras, Flax or Equinox model, or an ONNX Runtime "
+                f"session, not a {type(model).__name__}"
+            )
         self.sink.watcher(kind).watch(model, name)
         return model
 

@@ -6,7 +6,7 @@ from samerun.core.protocols import Watcher
 
 def frameworks() -> list[str]:
     """Return the import names of the frameworks that have a watcher."""
-    return [name for name in libraries(__package__) if name != "registry"]
+    return [name for name in libraries(__package__) if name != "registry" and name[0] != "_"]
 
 
 def watcher_named(framework: str) -> type[Watcher]:

@@ -1,0 +1,1 @@
+"""JAX's arrays, and how values are read from inside its transformations."""

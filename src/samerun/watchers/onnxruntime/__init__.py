@@ -1,0 +1,1 @@
+"""Watching ONNX Runtime sessions."""
