@@ -138,3 +138,14 @@ def test_a_step_that_never_ends_survives_a_kill(python, script, tmp_path):
     run = samerun.load(tmp_path / "run")
     assert [entry.array().sum() for entry in run.entries] == [0, 200]
     assert not run.complete
+
+
+def test_steps_that_a_run_was_stopped_before_are_no_difference(logged):
+    stopped = logged(5, 6, 7, stop_after=2)
+
+    result = samerun.compare(logged(5, 6, 7), stopped)
+
+    assert result.verdict == "identical"
+    assert "Steps from 2 on, where one run was stopped." in result.not_covered
+    assert samerun.compare(logged(5), stopped).verdict == "different"
+    assert samerun.compare(logged(5, 0, 7), stopped).verdict == "different"

@@ -16,6 +16,7 @@ from samerun.comparison.align.alignment import Alignment
 from samerun.comparison.align.rename import suggest_renames
 from samerun.comparison.align.steps import StepPairing
 from samerun.comparison.blame.culprit import Blame, Lead
+from samerun.comparison.blame.evidence import with_compiler, with_lines
 from samerun.comparison.blame.hints import find_hint
 from samerun.comparison.blame.region import locate
 from samerun.comparison.coverage import not_covered
@@ -164,10 +165,13 @@ class Pipeline:
             verdict = "different"
         elif unpaired or unseen or counts["unchecked"] or cut_short or not any(counts.values()):
             verdict = "inconclusive"
+        focus = None
+        if lead and lead.culprit:
+            lead.culprit, focus = with_lines(lead.culprit, lead.pair, pairing.runs, self._findings)
         comparison = Comparison(
             verdict=verdict,
             culprit=lead.culprit if lead else None,
-            setup=self._changes(lead),
+            setup=self._changes(lead, focus),
             start=max(reference.start, candidate.start),
             later_steps=reference.later_steps + candidate.later_steps,
             commands={side: run.command for side, run in runs.items() if run.command},
@@ -201,7 +205,7 @@ class Pipeline:
         )
         left_out = [s for policy in self._policies.values() for s in policy.left_out]
         sentences = [*not_covered(comparison, reasons, self._watched), *left_out]
-        return replace(comparison, not_covered=list(dict.fromkeys(sentences)))
+        return replace(with_compiler(comparison), not_covered=list(dict.fromkeys(sentences)))
 
     def _horizon(self) -> Horizon | None:
         parted = {id(p.parted.finding): p.parted for p in self._policies.values() if p.parted}
@@ -212,15 +216,13 @@ class Pipeline:
                 return parted.get(id(found)) or Horizon(found, next(iter(parted.values())).reason)
         return None
 
-    def _changes(self, lead: Lead | None) -> tuple[Change, ...]:
+    def _changes(self, lead: Lead | None, focus: Focus | None) -> tuple[Change, ...]:
         """Compare what the rank that differs first has built."""
         reference, candidate = self._pairing.runs
         rank = other = lead.pair.entry.rank if lead else min(candidate.steps, default=0)
         if self._pairing.across_ranks:
             other = int(rank == 0) if lead else rank
         ours, theirs = reference.setup_of(other), candidate.setup_of(rank)
-        culprit = lead.culprit if lead else None
-        focus = Focus(culprit.model, culprit.module, culprit.cause) if culprit else None
         found = changes(ours, theirs, focus) if ours.tables and theirs.tables else ()
         if reference.start != candidate.start:
             found = tuple(change for change in found if not is_progress(change.path))

@@ -9,6 +9,8 @@ import msgspec
 
 from samerun.core import views
 from samerun.core.entry import Kind
+from samerun.core.inquiry import Inquiry
+from samerun.core.operation import Divergence, SourceLine
 from samerun.setup.changes import Change
 
 Verdict = Literal["identical", "close", "different", "inconclusive"]
@@ -35,7 +37,7 @@ Reason = Literal[
 Measure = Literal["whole", "row", "element", "scale", "row_scale", "update"]
 CulpritReason = Literal[
     "settings", "gradient", "state", "rule", "outside", "loss", "recompute", "random", "overflow",
-    "tie",
+    "tie", "compiler",
 ]  # fmt: skip
 Value = bool | int | float | str | None
 
@@ -119,6 +121,7 @@ class Culprit:
         step, rank, model, module: Where it is. The root module's path is empty.
         cause: `input`, `parameter`, `forward`, `backward`, `update` or `structure`.
         reason: A finer cause, such as `settings` for an update, or None.
+        lines: Where both runs have its operations: up to three lines a side, likeliest first.
 
     Example:
         >>> import torch
@@ -143,6 +146,8 @@ class Culprit:
     reason: CulpritReason | None = None
     draws: tuple[bool, bool] = (False, False)
     """Whether the module's code drew random numbers, in the reference and in the candidate."""
+    lines: tuple[SourceLine, ...] = ()
+    divergence: Divergence | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -249,6 +254,9 @@ class Comparison:
     """The ranks that stand for child processes."""
     causes: tuple[str, ...] = ()
     """From `samerun check`: what it has confirmed to make the program differ from itself."""
+    commit: str | None = None
+    """From `explain` with `bisect`: the first commit that changes more than rounding."""
+    inquiry: Inquiry | None = field(default=None, repr=False)
 
     @property
     def exit_status(self) -> int:

@@ -23,6 +23,8 @@ class Line(Struct, frozen=True, omit_defaults=True, gc=False):
     """The line as it was written, without its indentation and with secrets masked."""
     origin: Literal["project", "library", "torch"] = "project"
     """Whether it is the user's code, an installed library's, or that of one of torch's layers."""
+    reads: tuple[Line, ...] = ()
+    """The rest of its statement, and the lines that set the names in it."""
 
 
 class Value(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -36,6 +38,9 @@ class Value(Struct, frozen=True, omit_defaults=True, gc=False):
     """The sum of its finite elements, over `digest.peak`."""
     tracked: bool = False
     """For an operand: autograd follows it."""
+    unmasked: Digest | None = None
+    """For a tensor that is masked with a huge negative number, its digest with -inf there. The
+    sketch and the total then go with this one."""
 
     @property
     def size(self) -> int:
@@ -83,6 +88,8 @@ class Operation(Struct, frozen=True, kw_only=True, gc=False):
     """The lines that were running, innermost first."""
     made_at: Line | None = None
     """For an operation of one of torch's layers, the line that constructed the layer."""
+    construction: tuple[Line, ...] = ()
+    """The lines that were running when its module was constructed, innermost first."""
     operands: tuple[Value, ...] = ()
     results: tuple[Value, ...] = ()
     inner: tuple[Value, ...] = ()
@@ -92,3 +99,27 @@ class Operation(Struct, frozen=True, kw_only=True, gc=False):
     """For a backward operation, its autograd node, as in `DivBackward0`."""
     forward: int | None = None
     forward_line: Line | None = None
+
+
+class SourceLine(Struct, frozen=True):
+    """A line that a comparison blames, in the `reference` or the `candidate`, and the operator
+    that points at it."""
+
+    side: str
+    file: str
+    line: int
+    operation: str
+    text: str = ""
+
+
+class Divergence(Struct, frozen=True):
+    """What happens at the candidate's likeliest line."""
+
+    operands_agree: bool = False
+    factor: float | None = None
+    """Its result over the reference's, where that is a constant."""
+    arguments: tuple[str, str] | None = None
+    """The reference's and the candidate's, where both give one operator the same tensors."""
+    backward: bool = False
+    harmless_edits: int = 0
+    """How many other edited lines end in values that the reference has too."""

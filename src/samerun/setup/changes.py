@@ -37,6 +37,8 @@ _PROGRESS = (
     "epoch",
     "next_iter_state",
 )
+_DTYPE = re.compile(r"(?:torch\.)?(b?float\d+\w*|u?int\d+)(\[.*)?")
+_PRECISION = re.compile(r"(?i)autocast|tf32|precision|dtype")
 _BACKGROUND = ("variables", "argv", "git", "os", "cpu_count")
 
 
@@ -68,6 +70,15 @@ class Focus(NamedTuple):
     model: str
     module: str
     cause: str
+    reason: str | None = None
+    other_dtypes: bool = False
+    """The two runs computed the tensor in different dtypes."""
+    ran: frozenset[str] | None = None
+    """The names of the functions that ran operations in the module, where those were recorded."""
+    blamed: tuple[str, ...] = ()
+    """The text of the candidate's likeliest lines."""
+    arguments: tuple[str, str] | None = None
+    """Those of the operation at which the runs part, as in `eps=1e-05`."""
 
 
 class _Found(NamedTuple):
@@ -75,6 +86,8 @@ class _Found(NamedTuple):
     owner: str
     """The path of the nearest module that holds the change, or else of its root."""
     kind: str
+    function: str | None = None
+    """For a change of code, the function's name."""
 
 
 def changes(reference: Setup, candidate: Setup, focus: Focus | None = None) -> tuple[Change, ...]:
@@ -91,8 +104,69 @@ def changes(reference: Setup, candidate: Setup, focus: Focus | None = None) -> t
         if f.change.path not in flips
         or flips.get(f"{f.owner.rpartition('.')[0]}.training") != f.change.candidate
     ]
-    found.sort(key=lambda f: _rank(f, place, focus.cause if focus else None))
+    makers = {t.type.partition(".")[0] for t in candidate.tables if t.id == place}
+    found.sort(
+        key=lambda f: (
+            _evidence(f, focus, place, makers) if focus and place else 0,
+            _rank(f, place, focus.cause if focus else None),
+        )
+    )
+    # One switch may show in every layer. The nearest stands for it, and the rest come later.
+    first = {_repeated(f): f for f in reversed(found)}
+    found.sort(key=lambda f: (_is_background(f), first[_repeated(f)] is not f))
     return tuple({f.change.path: f.change for f in found}.values())
+
+
+def _is_background(found: _Found) -> bool:
+    """Whether it is a change that two runs often have, and that seldom moves a number."""
+    words = found.change.path.split(".")
+    own = words[1:2] == ["packages"] and words[-1] in _OWN_PACKAGES
+    return found.owner == ENVIRONMENT and len(words) > 1 and (own or words[1] in _BACKGROUND)
+
+
+def _repeated(found: _Found) -> object:
+    """Return what a change has in common with its copies in other modules."""
+    path, *sides = msgspec.structs.astuple(found.change)
+    if found.kind != "model":
+        return path
+    return _dtypes(found.change) or (path.rpartition(".")[2], repr(sides))
+
+
+def _dtypes(change: Change) -> tuple[str, str] | None:
+    """Return the two dtypes, where a change is one of dtype."""
+    one, other = (_DTYPE.fullmatch(str(side)) for side in (change.reference, change.candidate))
+    return (one[1], other[1]) if one and other and one[1] != other[1] else None
+
+
+def _evidence(found: _Found, focus: Focus, place: str, makers: set[str]) -> int:
+    """Rank a change by what is known to have happened in the culprit. 0 is no evidence."""
+    change, words = found.change, found.change.path.split(".")
+    near = f"{place}.".startswith(f"{found.owner}.")
+    if found.function is not None and focus.blamed:
+        if any(_holds_edit(change, text) for text in focus.blamed[:1]):
+            return -4
+    elif focus.arguments and near and _are_arguments(change, focus.arguments):
+        return -4
+    if focus.other_dtypes and (_dtypes(change) or _PRECISION.search(change.path)):
+        return -3
+    if focus.reason == "random" and {"seed", "seeds", "training"} & set(words):
+        return -2 if found.owner == ENVIRONMENT or near else 0
+    computes = focus.cause in ("forward", "backward", "structure")
+    if computes and words[:2] == [ENVIRONMENT, "packages"] and words[-1] in makers:
+        # torch's layers keep their meaning from release to release. Their settings come first.
+        return -1 if words[-1] != "torch" or focus.blamed else 0
+    idle = focus.ran is not None and found.function is not None and found.function not in focus.ran
+    return int(idle and found.kind == "model" and computes)
+
+
+def _holds_edit(change: Change, text: str) -> bool:
+    return text in str(change.candidate) and text not in str(change.reference)
+
+
+def _are_arguments(change: Change, arguments: tuple[str, str]) -> bool:
+    """Whether a setting's two values are what the two runs gave one operator."""
+    ours, theirs = ({item.partition("=")[2] for item in side.split(", ")} for side in arguments)
+    return repr(change.reference) in ours - theirs and repr(change.candidate) in theirs - ours
 
 
 def is_progress(path: str) -> bool:
@@ -114,11 +188,10 @@ def _rank(found: _Found, place: str | None, cause: str | None) -> tuple[int, boo
     if words[-1] == "state" and found.change.candidate == NOT_RESTORED:
         tier = -1
     elif owner == ENVIRONMENT and len(words) > 1:
-        tier = (
-            7 if words[1] in _BACKGROUND else 0 if seed and cause in ("input", "parameter") else 4
-        )
-        tier = 7 if words[1:2] == ["packages"] and words[-1] in _OWN_PACKAGES else tier
+        tier = 7 if _is_background(found) else 0 if seed and cause in ("input", "parameter") else 4
         tier = 6 if tier == 4 and cause is None else tier
+        # What the culprit's own code runs on comes before the settings of other modules.
+        tier = 2 if tier == 4 and cause in ("forward", "backward") else tier
     elif (cause, found.kind) in (
         ("update", "optimizer"),
         ("update", "scheduler"),
@@ -194,7 +267,15 @@ class _Walk:
             sides = [s or p or t.name for s, p, t in zip(sources, paths, (one, other), strict=True)]
             if sides[0] == sides[1]:
                 sides = [f"{side}, code {code}" for side, code in zip(sides, codes, strict=True)]
-            yield _Found(Change(path, *sides), owner, kind)
+            yield _Found(Change(path, *sides), owner, kind, other.name)
+            # The edit may be harmless, while a helper or constant that it uses has changed.
+            for part in ("globals", "closure"):
+                used = [side.get(part) for side in (ours, theirs)]
+                if isinstance(used[0], dict) and isinstance(used[1], dict):
+                    for name in (name for name in used[0] if name in used[1]):
+                        yield from self._values_differ(
+                            used[0][name], used[1][name], f"{path}.{part}.{name}", owner, kind
+                        )
         else:
             yield from self._values_differ(ours, theirs, path, owner, kind)
 

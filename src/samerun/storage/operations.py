@@ -19,6 +19,7 @@ FOLDER = "operations"
 PART_OPERATIONS = 5_000
 _PART = re.compile(r"step(\d{1,18})-(\d{1,9})\.json")
 _LINES = ("line", "made_at", "forward_line")
+_STACKS = ("stack", "construction")
 _VALUES = ("operands", "results", "inner")
 
 
@@ -36,6 +37,7 @@ class _Stored(Struct, omit_defaults=True, kw_only=True):
     node: str = ""
     forward: Count | None = None
     stack: Count = 0
+    construction: Count = 0
     line: Count | None = None
     made_at: Count | None = None
     forward_line: Count | None = None
@@ -58,7 +60,8 @@ def write_operations(home: Path, step: int, index: int, operations: Sequence[Ope
     for operation in operations:
         fields = structs.asdict(operation)
         del fields["rank"], fields["step"]
-        fields["stack"] = _index(stacks, tuple(_index(lines, line) for line in operation.stack))
+        for name in _STACKS:
+            fields[name] = _index(stacks, tuple(_index(lines, line) for line in fields[name]))
         fields |= {name: _index(lines, fields[name]) for name in _LINES if fields[name]}
         fields |= {name: tuple(_index(values, v) for v in fields[name]) for name in _VALUES}
         stored.append(_Stored(**fields))
@@ -82,7 +85,8 @@ def read_operations(path: Path, rank: int, step: int) -> list[Operation]:
     try:
         stacks = [tuple(part.lines[at] for at in stack) for stack in part.stacks]
         for stored in part.operations:
-            fields = {**structs.asdict(stored), "stack": stacks[stored.stack]}
+            fields = structs.asdict(stored)
+            fields |= {n: stacks[fields[n]] for n in _STACKS}
             fields |= {n: part.lines[fields[n]] for n in _LINES if fields[n] is not None}
             fields |= {n: tuple(part.values[at] for at in fields[n]) for n in _VALUES}
             operations.append(Operation(rank=rank, step=step, **fields))

@@ -16,6 +16,7 @@ from samerun.comparison.align.files import align_runs
 from samerun.comparison.align.gather import gather
 from samerun.comparison.align.rename import RenamedRun, Renames, read_renames
 from samerun.comparison.align.shards import content, made_whole, place
+from samerun.comparison.align.stopped import over_common_steps
 from samerun.comparison.align.training import align_training
 from samerun.core.entry import Entry
 from samerun.core.globs import Globs
@@ -35,7 +36,7 @@ class StepPairing:
         rename: Renames | None = None,
         gather: bool = False,
     ) -> None:
-        one, other = open_run(reference), open_run(candidate)
+        one, other = over_common_steps(open_run(reference), open_run(candidate))
         self.rename: dict[str, Any] = read_renames(rename)
         self.runs = align_runs(one, RenamedRun(other, self.rename) if self.rename else other)
         self.gathered = gather or (

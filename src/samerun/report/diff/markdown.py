@@ -45,9 +45,8 @@ def _blocks(summary: Summary) -> Iterator[str]:
     runs = f"{_code(summary.candidate)} against {_code(summary.reference)}"
     runs = f"The ranks of {_code(summary.reference)}" if summary.across_ranks else runs
     yield f"{runs}: {counts or 'no entries'}."
-    yield _fence(
-        [summary.headline, *(f"  {line}" for line in summary.explanation), *summary.faults]
-    )
+    indented = (f"  {line}" for line in (*summary.lines, *summary.explanation))
+    yield _fence([*summary.preface, summary.headline, *indented, *summary.faults])
     if summary.changes:
         yield f"**{summary.why}**"
     if values := [[*map(_code, change[:3])] for change in summary.changes if change.lines is None]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from samerun.comparison.result import Comparison, Finding
 from samerun.core.text import count, plain, short
+from samerun.report.diff.lines import inquiry_notes
 from samerun.report.wording import entry_name, lead_of
 
 _SHOWN = 5
@@ -50,6 +51,9 @@ def notes(comparison: Comparison) -> Iterator[str]:
         amount = count(len(noise), "entry was", "entries were")
         yield f"{amount} set aside as rounding noise in a gradient, first {entry_name(noise[0])}."
     lead = lead_of(comparison) or next((f for f in findings if f.reason == "near_limit"), None)
+    if comparison.inquiry:  # it has run the experiments that would be suggested
+        yield from inquiry_notes(comparison)
+        return
     if comparison.replayed:
         yield "This is a replay: each module is judged on the reference's inputs."
     elif comparison.mixed_precision and not (

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from samerun.comparison.coverage import UNOBSERVED
 from samerun.comparison.result import DIFFERENCES, Comparison, Finding
 from samerun.core.text import plain
+from samerun.report.diff.lines import preface, source_lines
 from samerun.report.diff.notes import notes
 from samerun.report.diff.text import explanation, faults, headline
 from samerun.report.setup_text import shown, source_diff
@@ -60,6 +61,8 @@ class Summary:
     more_unchecked: int
     unobserved: list[tuple[str, str, str]]
     more_unobserved: int
+    preface: list[str]
+    lines: list[str]
 
 
 def summarise(comparison: Comparison, rows: int, diff_lines: int) -> Summary:
@@ -95,6 +98,8 @@ def summarise(comparison: Comparison, rows: int, diff_lines: int) -> Summary:
         max(len(unchecked) - rows, 0),
         unobserved,
         len(comparison.unobserved) - len(unobserved),
+        preface=list(preface(comparison)),
+        lines=list(source_lines(comparison)),
     )
 
 

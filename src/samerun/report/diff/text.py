@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from samerun.comparison.result import DIFFERENCES, Comparison, Culprit, Finding, Region
 from samerun.core.description import Setup
 from samerun.core.text import count, plain, short
+from samerun.report.diff.lines import preface, source_lines
 from samerun.report.diff.notes import notes
 from samerun.report.health.text import render_health
 from samerun.report.setup_text import render_changes, render_setup
@@ -57,7 +58,7 @@ def render_text(result: Comparison | Health | Setup) -> str:
         return render_health(result)
     if isinstance(result, Setup):
         return "\n".join(render_setup(result))
-    sections = (_answer, _why, faults, _others, _totals, notes, _not_covered)
+    sections = (preface, _answer, _why, faults, _others, _totals, notes, _not_covered)
     return "\n".join(line for section in sections for line in section(result))
 
 
@@ -102,6 +103,8 @@ def headline(comparison: Comparison) -> str:
         return f"IDENTICAL: {count(total, 'entry matches', 'entries match')} bit for bit"
     if comparison.verdict == "close":
         return f"CLOSE: {count(total, 'entry is', 'entries are')} within tolerance"
+    if comparison.inquiry and comparison.inquiry.reference_differs_from_itself:
+        return "INCONCLUSIVE: no difference was found that the candidate causes"
     if comparison.cut_short:
         return (
             "INCONCLUSIVE: no difference found, but the "
@@ -130,7 +133,7 @@ def _module(culprit: Culprit) -> str:
 
 def _answer(comparison: Comparison) -> Iterator[str]:
     yield headline(comparison)
-    yield from (f"  {line}" for line in explanation(comparison))
+    yield from (f"  {line}" for line in (*source_lines(comparison), *explanation(comparison)))
 
 
 def explanation(comparison: Comparison) -> Iterator[str]:

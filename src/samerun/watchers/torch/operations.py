@@ -25,7 +25,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from samerun.adapters.torch import compat
 from samerun.adapters.torch.arrays import dtype_name, is_captured, to_numpy
 from samerun.adapters.torch.modules import join
+from samerun.comparison.measure.masks import MASK_BELOW, MASK_OVER_REST
 from samerun.core.digest import summarise
+from samerun.core.dtypes import Array, family
 from samerun.core.globs import Globs
 from samerun.core.hashing import content_hash
 from samerun.core.operation import SCRIPT, Operation, Value
@@ -96,8 +98,12 @@ class Operations(Listener):
             undo.enter_context(self._mode)
 
     def _note_construction(self, module: nn.Module) -> None:
-        if self._open and type(module).__module__.startswith("torch."):
-            self._made_at[module] = self._stacks.read(sys._getframe(), None)[0]
+        if self._open:
+            line, stack = self._stacks.read(sys._getframe(), None)
+            of_torch = type(module).__module__.startswith("torch.")
+            outside = tuple(each for each in stack if each.origin != "torch")
+            near = outside[0] if outside else line
+            self._made_at[module] = {"made_at": near if of_torch else None, "construction": outside}
 
     def end_step(self) -> None:
         """Start the next step."""
@@ -209,7 +215,7 @@ class Operations(Listener):
             return Operation(name="", line=line, stack=stack) if line else None
         return Operation(
             name="", model=call.model.name, module=call.member.path, call=call.number, line=line,
-            stack=stack, made_at=self._made_at.get(call.module),
+            stack=stack, **self._made_at.get(call.module, {}),
         )  # fmt: skip
 
     def _digests(self, tensors: list[torch.Tensor], operands: bool = False) -> tuple[Value, ...]:
@@ -226,16 +232,24 @@ class Operations(Listener):
         if key not in self._values:
             if len(self._values) >= _REMEMBERED:
                 self._values.clear()
-            digest, sketch, _ = summarise(array, key[0])
-            total = 0.0
-            if digest.peak and not tensor.is_complex():
-                with np.errstate(all="ignore"):
-                    finite = np.isfinite(array) if digest.nonfinite else True
-                    total = float(np.nan_to_num(array.sum(dtype=np.float64, where=finite)))
-            self._values[key] = Value(
-                dtype_name(tensor.dtype), (), digest, sketch.tobytes(), total / (digest.peak or 1)
-            )
+            self._values[key] = _summarised(array, key[0], dtype_name(tensor.dtype))
         return self._values[key]
+
+
+def _summarised(array: Array, hash: str, dtype: str) -> Value:
+    """A mask of huge numbers would drown the rest of a sketch, so it counts as -inf there."""
+    digest, sketch, _ = summarise(array, hash)
+    unmasked, total = None, 0.0
+    if family(dtype) == "float" and digest.low <= min(
+        MASK_BELOW, -MASK_OVER_REST * abs(digest.high)
+    ):
+        array = np.where(array <= MASK_BELOW, array.dtype.type(-np.inf), array)
+        unmasked, sketch, _ = summarise(array, "")
+    if (peak := (unmasked or digest).peak) and family(dtype) != "complex":
+        with np.errstate(all="ignore"):
+            finite = np.isfinite(array) if (unmasked or digest).nonfinite else True
+            total = float(np.nan_to_num(array.sum(dtype=np.float64, where=finite))) / peak
+    return Value(dtype, (), digest, sketch.tobytes(), total, unmasked=unmasked)
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:

@@ -11,6 +11,7 @@ import torch
 
 from samerun.core.operation import Line
 from samerun.setup.secrets import mask_code
+from samerun.source.statements import lines_read_by
 from samerun.storage.capture import storable
 
 _OWN = str(Path(__file__).parents[2]) + os.sep
@@ -81,11 +82,20 @@ class Stacks:
     def _line(self, frame: FrameType, origin: Any) -> Line:
         code, number = key = frame.f_code, frame.f_lineno or 0
         if key not in self._lines:
-            text = linecache.getline(code.co_filename, number, frame.f_globals).strip()
-            self._lines[key] = Line(
-                storable(self._shown(code.co_filename)), number, storable(code.co_qualname),
-                storable(mask_code(text)[:_WIDEST]), origin,
-            )  # fmt: skip
+            source = linecache.getlines(code.co_filename, frame.f_globals)
+            file = storable(self._shown(code.co_filename))
+
+            def text(at: int) -> str:
+                return storable(mask_code("".join(source[at - 1 : at]).strip())[:_WIDEST])
+
+            readers = lines_read_by("".join(source), number) if origin != "torch" else {}
+
+            def reads(reader: int) -> tuple[Line, ...]:
+                own = (at for at in readers if readers[at] == reader)
+                return tuple(Line(file, at, "", text(at), origin, reads(at)) for at in own)
+
+            function = storable(code.co_qualname)
+            self._lines[key] = Line(file, number, function, text(number), origin, reads(number))
         return self._lines[key]
 
     def _shown(self, file: str) -> str:
