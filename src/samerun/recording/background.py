@@ -31,6 +31,8 @@ _SMALL_BYTES = 32 * 2**10
 _BATCH = 128
 _QUEUED_BATCHES = 8
 _MOSTLY_SEEN = ("parameter", "input", "gradient")
+_OF_CALLS = ("parameter", "input", "output", "value")
+"""What the flight recorder may want to keep."""
 _LENT = 2
 """How many borrowed arrays may wait for the thread. The caller digests the others itself."""
 
@@ -73,6 +75,7 @@ class Background:
         """Queue an entry. The caller may change `array` as soon as this returns."""
         if self._failed():
             return
+        keep = "nothing" if keep == "flight" and entry.kind not in _OF_CALLS else keep
         add = partial(self._writer.add, step, entry)
         # Hashing is faster than copying, and is all that a tensor seen before needs.
         copies = not (self.borrowing or (keep == "nothing" and entry.kind in _MOSTLY_SEEN))
@@ -125,6 +128,11 @@ class Background:
 
         if not self._copies.start(tensor, write):
             self.add(step, entry, to_array(tensor), keep)
+
+    @property
+    def spoiled_steps(self) -> int:
+        """In how many finished steps in a row an optimizer has left NaN in a weight."""
+        return self._writer.spoiled_steps
 
     def restart(self) -> None:
         """Start the next step afresh, even if it has the number of the last."""

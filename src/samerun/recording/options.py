@@ -11,7 +11,7 @@ from samerun.core.errors import UsageError
 from samerun.core.globs import Globs
 
 Level = Literal["auto", "full", "digest"]
-Keep = Literal["all", "budget", "nothing"]
+Keep = Literal["all", "budget", "flight", "nothing"]
 DEFAULT_BUDGET = 2 * 2**30
 
 
@@ -31,10 +31,15 @@ class Options:
     stop_after: int | None = None
     most_calls: int | None = None
     """Stop a program that calls its models this often without ending a step."""
+    flight_recorder: bool = False
+    stop_spoiled: int | None = None
+    """Stop a single process once an optimizer has left NaN in its weights for so many steps."""
 
     def __post_init__(self) -> None:
         if self.level not in ("auto", "full", "digest"):
             raise UsageError(f"level must be 'auto', 'full' or 'digest', not {self.level!r}")
+        if self.flight_recorder and self.level == "full":
+            raise UsageError("the flight recorder keeps digests, so it does not go with level full")
         if self.stop_after is not None and not (
             type(self.stop_after) is int and self.stop_after > 0
         ):
@@ -61,8 +66,10 @@ class Options:
 
     def keep(self, step: int) -> Keep:
         """Say which of a step's tensors are kept in full."""
-        if self.steps is not None:
-            return "all" if step in self.steps else "nothing"
+        if self.steps is not None and step in self.steps:
+            return "all"
+        if self.steps is not None or self.flight_recorder:
+            return "flight" if self.flight_recorder else "nothing"
         return "all" if self.level == "full" else "budget" if self.level == "auto" else "nothing"
 
     def as_arguments(self) -> dict[str, Any]:
@@ -93,11 +100,13 @@ def parse_options(
     steps: Iterable[int] | int | str | None = None, include: Iterable[str] | str | None = None,
     exclude: Iterable[str] | str | None = None, eager: bool = False, dither: bool | int = False,
     ops: Iterable[str] | str | None = None, widen: bool = False, stop_after: int | None = None,
+    flight_recorder: bool = False, stop_spoiled: int | None = None,
 ) -> Options:  # fmt: skip
     """Read these arguments of `record`."""
     return Options(
         level, parse_size(budget), parse_steps(steps), Globs(include), Globs(exclude), eager,
         parse_dither(dither), Globs(ops).patterns, bool(widen), stop_after,
+        flight_recorder=bool(flight_recorder), stop_spoiled=stop_spoiled,
     )  # fmt: skip
 
 

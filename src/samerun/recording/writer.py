@@ -1,7 +1,10 @@
 """Turning one rank's entries into files."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec.structs import replace
@@ -17,6 +20,9 @@ from samerun.storage import layout
 from samerun.storage.documents import write_document
 from samerun.storage.tensor_files import write_tensors
 
+if TYPE_CHECKING:
+    from samerun.recording.flight import FlightRecorder
+
 _REMEMBERED_SUMMARIES = 8192
 _INLINE_BYTES = 32
 
@@ -28,6 +34,10 @@ class Writer:
         self._home = home
         self.budget = Budget(home / "tensors", budget)
         self._finished = self._drafts = 0
+        self._flight: FlightRecorder | None = None
+        self._flight_bytes = budget
+        self.spoiled_steps = 0
+        """In how many steps in a row an optimizer has left NaN in a weight."""
         self._step, self._index, self._sharded = -1, 0, False
         self._summaries: dict[tuple[str, str], Summary] = {}
         self._rows: dict[tuple[str, str | None, int], Array | None] = {}
@@ -65,6 +75,9 @@ class Writer:
             entry = replace(entry, digest=summary.digest, inline=array.tobytes())
         elif summary is not None:
             hash, rows = summary.digest.hash, None
+            if keep == "flight":
+                keep = "nothing"
+                self._hold(replace(entry, digest=summary.digest), array)
             if keep != "nothing":
                 self._wanted.append((len(self._entries), hash))
             if keep != "nothing" and array is not None:
@@ -80,6 +93,14 @@ class Writer:
         if len(self._entries) >= layout.PART_ENTRIES:
             self.write_part(step, [], ends_step=False)
 
+    def _hold(self, entry: Entry, array: Array | None) -> None:
+        if self._flight is None:
+            from samerun.recording.flight import FlightRecorder
+
+            self._flight = FlightRecorder(self._flight_bytes)
+        if array is not None:
+            self._flight.hold(entry, array)
+
     def restart(self) -> None:
         """Make the next part replace its step, which a restored checkpoint runs again."""
         self._step = -1
@@ -92,6 +113,12 @@ class Writer:
 
     def write_part(self, step: int, unobserved: list[Unobserved], *, ends_step: bool) -> None:
         """Write the entries so far. Their tensors go first, so a part never points at nothing."""
+        for at, hash, array in self._flight.end_part(step, self._entries) if self._flight else ():
+            self.budget.offer(hash, array, weight=False, limited=False)
+            self._wanted.append((at, hash))
+        if updates := [e.digest for e in self._entries if e.kind == "update" and e.digest]:
+            spoiled = any(d.nonfinite_kinds and d.nonfinite_kinds[0] for d in updates)
+            self.spoiled_steps = self.spoiled_steps + ends_step if spoiled else 0
         entries = self._located(self.budget.locate)
         self.budget.flush()
         self._index = self._write(step, entries, unobserved, ends_step, "")

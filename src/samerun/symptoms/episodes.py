@@ -155,8 +155,8 @@ def _fate(episode: Episode) -> str:
             f"The GradScaler skipped every step from here to the last, step {episode.last}, "
             f"while its scale went from {first} to {last}."
         )
-    where = "" if reached is episode.birth.entry else f"It reached {label(reached)}. "
-    return (where + f"It lasted for {count(later, 'more step')}." * bool(later)).strip()
+    reach = "" if reached is episode.birth.entry else f"It reached {label(reached)}. "
+    return (reach + f"It spoiled the next {count(later, 'step')} too." * bool(later)).strip()
 
 
 def _contents(entry: Entry) -> str:

@@ -4,6 +4,7 @@ A value does harm if it reaches a loss, a weight, or a result that no finite los
 clears masks, and gradients that a GradScaler throws away, with no list of what they look like.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -67,6 +68,9 @@ class NonFinite:
         self._waiting: Episode | None = None
         """Gradients that are not finite, until an optimizer takes or skips them."""
         self._skipping: Episode | None = None
+        """The skipped steps in a row, up to now, whose values are born in one place."""
+        self._skipped: Episode | None = None
+        """The latest of those."""
         self._step = self._previous = -1
         self._clean_steps, self._trains = 0, False
 
@@ -90,7 +94,7 @@ class NonFinite:
     def suspect(self) -> Episode | None:
         """Return the first fault so far or, without one, gradients that no GradScaler guards."""
         waiting = self._waiting if self._waiting and not self._waiting.scales else None
-        stuck = self._skipping if self._skipping and _is_unscaled(self._skipping) else None
+        stuck = self._skipped if self._skipping and _is_unscaled(self._skipping) else None
         return next((e for e in self.episodes if e.is_fault), waiting or stuck)
 
     def finish(self) -> list[Episode]:
@@ -147,12 +151,13 @@ class NonFinite:
         """See what became of the gradients that were not finite."""
         waiting = self._waiting
         if waiting and step.of["skipped"]:
-            self._waiting, self._skipping = None, self._skipping or waiting
-            scale = (
-                step.loss_scale if step.loss_scale is not None else (waiting.scales or [2.0])[-1]
-            )
-            self._skipping.scales = [(self._skipping.scales or [scale])[0], scale]
-            self._skipping.last = step.number
+            scale = step.loss_scale if step.loss_scale is not None else math.inf
+            waiting.scales = waiting.scales or [scale, scale]
+            # The scale overflows in one place and another. What is left as it falls is a fault.
+            if self._skipping is None or self._skipping.birth.code != waiting.birth.code:
+                self._skipping = waiting
+            self._skipping.scales[-1], self._skipping.last = waiting.scales[-1], step.number
+            self._waiting, self._skipped = None, waiting
         elif waiting and (step.of["update"] or self._outlived(step, waiting)):
             half = "float16" in (waiting.reached.dtype, waiting.reached.precision)
             cleaned = step.of["update"] and waiting.last == step.number

@@ -42,13 +42,18 @@ def main() -> None:
         for key in filter(None, path.split(".")):
             actual = actual[int(key) if key.isdecimal() else key]
         if isinstance(expected, torch.Tensor):
+            name = f"output{'.' * bool(path)}{path}"
+            if not (finite := expected.isfinite()).all():
+                again = torch.equal(actual.isfinite(), finite)
+                print(f"{name}: NaN or infinity {'' if again else 'not '}in the recorded places")
+                agrees, actual, expected = agrees and again, actual[finite], expected[finite]
             error = float(
                 (actual.double() - expected.double()).norm() / (expected.double().norm() or 1)
             )
             agrees &= error <= (
                 10 * torch.finfo(expected.dtype).eps if expected.is_floating_point() else 0
             )
-            print(f"output{'.' * bool(path)}{path}: relative error {error:.2g}")
+            print(f"{name}: relative error {error:.2g}")
     sys.exit(0 if agrees else 1)
 
 

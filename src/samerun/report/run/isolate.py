@@ -5,6 +5,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from samerun.core.dtypes import Array
 from samerun.core.entry import Entry
 from samerun.core.errors import OccupiedError, UsageError
@@ -15,12 +17,13 @@ _SCRIPT = Path(__file__).parents[2] / "adapters" / "torch" / "isolated.py"
 
 
 def write_case(
-    run: Run, model: str, module: str, step: int | None, call: int, folder: Path
-) -> None:
+    run: Run, model: str, module: str, step: int | None, call: int, folder: Path,
+    rank: int | None = None,
+) -> None:  # fmt: skip
     """Write `tensors.safetensors`, `case.json` and `run.py` into an empty folder."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise OccupiedError(f"{folder} is not an empty folder")
-    entries, prefix = _entries(run, model, module, step, call), f"{module}." if module else ""
+    entries, prefix = _entries(run, model, module, step, call, rank), f"{module}." if module else ""
     tensors: dict[str, Array] = {}
     constants: dict[str, Any] = {}
     for entry in entries:
@@ -43,19 +46,22 @@ def write_case(
     shutil.copyfile(_SCRIPT, folder / "run.py")
 
 
-def _entries(run: Run, model: str, module: str, step: int | None, call: int) -> list[Entry]:
+def _entries(
+    run: Run, model: str, module: str, step: int | None, call: int, rank: int | None
+) -> list[Entry]:
     digests_at = None
-    for number, _, contents in run.iter_steps():
-        own = [
-            entry for entry in contents.entries if entry.model == model and step in (None, number)
-        ]
+    for number, own_rank in sorted((n, r) for r, numbers in run.steps.items() for n in numbers):
+        if step not in (None, number) or rank not in (None, own_rank):
+            continue
+        own = [entry for entry in run.read_step(own_rank, number).entries if entry.model == model]
         boundary = [
             e for e in own if e.kind in ("input", "output") and (e.module, e.call) == (module, call)
         ]
         weights = [
-            e
+            replace(e, name=name)
             for e in own
-            if e.kind == "parameter" and (not module or e.name.startswith(f"{module}."))
+            for name in (e.name, *e.tied)
+            if e.kind == "parameter" and (not module or name.startswith(f"{module}."))
         ]
         if boundary and all(entry.full for entry in boundary + weights):
             return boundary + weights

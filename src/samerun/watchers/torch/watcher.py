@@ -18,6 +18,7 @@ from samerun.watchers.torch.model import Model
 from samerun.watchers.torch.modules import ModuleRecorder
 from samerun.watchers.torch.operations import Operations
 from samerun.watchers.torch.replay import ReplayListener
+from samerun.watchers.torch.replayed_weights import ReplayedWeights
 from samerun.watchers.torch.training import Training
 from samerun.watchers.torch.watched import WatchedModels
 from samerun.watchers.torch.weights import Weights
@@ -35,6 +36,8 @@ class TorchWatcher(Watcher):
         self._undo = undo = ExitStack()
         if options.widen:
             stream.add(Widen(undo))
+        if options.widen and options.replay is not None:
+            stream.add(ReplayedWeights(options.replay))
         self._operations = None
         if options.ops:
             self._operations = Operations(sink, stream, Globs(options.ops), undo)
