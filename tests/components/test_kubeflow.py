@@ -230,8 +230,8 @@ def test_another_tools_component_runs_only_when_asked(tmp_path, cli, encoding, n
         ("[" * 999, "nested"),
         ("a: &a [1]\nb: &b [*a, *a]\nc: [*b, *b]", "aliases"),
         (FOREIGN.replace("inputValue: Times", "inputValue: Other"), "'Other', which is not a port"),
-        (FOREIGN.replace("inputPath", "inputUri"), "inputUri is not supported"),
-        (FOREIGN.replace("'2'", "'two'"), "two"),
+        (FOREIGN.replace("inputPath", "inputFile"), "inputFile.* is not a placeholder"),
+        (FOREIGN.replace("name: Suffix", "name: Times"), "have one name"),
     ],
     ids=range(9),
 )

@@ -22,6 +22,7 @@ from pathlib import Path
 import yaml
 
 import samerun
+from samerun.components import graph_runs
 
 MEMORY_BYTES, CPU_SECONDS = 2**30, 20
 READER, SAMPLES, COUNT = sys.argv[1], sorted(Path(sys.argv[2]).iterdir()), int(sys.argv[3])
@@ -104,7 +105,8 @@ def read_checkpoint(path, sample):
 
 def read_component(path, _):
     made = samerun.load_component(path)
-    made.build().interface.for_runtime(), made.to_yaml()
+    made.to_yaml()
+    graph_runs.containers_in(graph_runs.resolved(made.build()))  # all that comes before running
 
 
 def read_alignment(path, _):

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
-from samerun.components import process, spec
+from samerun.components import graph_runs, loading, process, spec
 from samerun.components.errors import ArgumentError, BuildError, ComponentError
 from samerun.components.interface import read_interface
 from samerun.components.program import PYTHON, build_program
@@ -21,7 +21,21 @@ from samerun.storage.documents import replacing
 
 OVERRIDES = "_component_overrides"
 """The attribute in which `python_component` leaves its arguments."""
+_KUBEFLOW_ATTRIBUTES = {
+    "name": "_component_human_name",
+    "description": "_component_description",
+    "base_image": "_component_base_image",
+    "file": "_component_target_component_file",
+}
 _RAY_TASKS_IN_FLIGHT = 256
+
+Call = Task | graph_runs.GraphCall
+
+
+def overrides_of(function: object) -> dict[str, Any]:
+    """Return what `python_component`, samerun's or Kubeflow's, has noted on a function."""
+    own = getattr(function, OVERRIDES, {})
+    return {k: own.get(k) or getattr(function, n, None) for k, n in _KUBEFLOW_ATTRIBUTES.items()}
 
 
 class Component:
@@ -127,11 +141,8 @@ class Component:
                 `OutputFile`.
         """
         built, record = self._runnable(), self._settings.record
-        task = Task(
-            built,
-            self._settings,
-            built.interface.bind(args, kwargs),
-            Path(record) if record else None,
+        task = self._call(
+            built, built.interface.bind(args, kwargs), Path(record) if record else None
         )
         execute, cancel = self._runner()
         try:
@@ -158,9 +169,8 @@ class Component:
         if len(set(lengths.values())) != 1:
             raise ArgumentError(f"map takes lists of equal length, not {lengths}")
         tasks = [
-            Task(
+            self._call(
                 built,
-                self._settings,
                 dict(zip(columns, row, strict=True)),
                 Path(record, str(n)) if record else None,
             )
@@ -179,7 +189,12 @@ class Component:
             raise error
         return results
 
-    def _run_all(self, name: str, tasks: list[Task]) -> list[Any]:
+    def _call(self, built: spec.Spec, arguments: dict[str, Any], record: Path | None) -> Call:
+        if built.graph is None:
+            return Task(built, self._settings, arguments, record)
+        return graph_runs.GraphCall(built, self._settings, arguments)
+
+    def _run_all(self, name: str, tasks: list[Call]) -> list[Any]:
         execute, cancel = self._runner()
         local = max(1, int((os.cpu_count() or 1) / (self._settings.cpus or 1)))
         pool = ThreadPoolExecutor(_RAY_TASKS_IN_FLIGHT if self._settings.runner == "ray" else local)
@@ -199,17 +214,20 @@ class Component:
         ]
 
     def _runnable(self) -> spec.Spec:
-        built, settings = self.build(), self._settings
-        if built.program is None:
+        built, settings = graph_runs.resolved(self.build()), self._settings
+        if built.graph is not None and settings.record:
+            raise UsageError("a graph is not recorded; record one of its components")
+        if foreign := graph_runs.containers_in(built):
+            images = ", ".join(dict.fromkeys(one.image for one in foreign))
             if not settings.without_image:
                 raise UsageError(
-                    f"{built.interface.name} needs the image {built.image}. "
+                    f"{built.interface.name} needs the image {images}. "
                     "To run its command on this "
                     "machine all the same, pass --without-image (without_image=True)."
                 )
             if settings.runner != "local" or settings.record:
                 raise UsageError("another tool's component runs only locally, and is not recorded")
-            warn(f"running {built.interface.name} on this machine, without its image {built.image}")
+            warn(f"running {built.interface.name} on this machine, without its image {images}")
         return built
 
     def _runner(self) -> tuple[Execute, Callable[[], object]]:
@@ -302,11 +320,11 @@ class _Definition:
             raise BuildError(
                 f"a component is made from a function, not a {type(function).__name__}"
             )
-        _one_image(settled["image"], getattr(function, OVERRIDES, {}).get("base_image"))
+        _one_image(settled["image"], overrides_of(function)["base_image"])
         return Component(_Definition(**settled), function)
 
     def __call__(self) -> spec.Spec:
-        function, overrides = self.function, getattr(self.function, OVERRIDES, {})
+        function, overrides = self.function, overrides_of(self.function)
         interface = read_interface(
             function,
             self.name or overrides.get("name"),
@@ -328,7 +346,7 @@ def load_component(path: str | os.PathLike[str]) -> Component:
     """Read a Kubeflow component.yaml as a `Component`. Reading runs nothing.
 
     Args:
-        path: The YAML file. It may be samerun's, or another tool's container component.
+        path: The YAML file. It may be samerun's, another tool's container, or a graph of these.
 
     Example:
         >>> @samerun.component
@@ -338,5 +356,5 @@ def load_component(path: str | os.PathLike[str]) -> Component:
         >>> samerun.load_component("component.yaml").run(x=4)
         8
     """
-    loaded = spec.from_yaml(Path(path))
+    loaded = loading.from_yaml(Path(path))
     return Component(lambda: loaded)

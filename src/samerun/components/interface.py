@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import collections.abc
+import collections
 import inspect
 import re
-import types
-import typing
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from samerun.adapters.registry import ancestry
+from samerun.components import port_types
 from samerun.components.errors import ArgumentError, BuildError
 from samerun.source.functions import closure_values
 from samerun.source.wrappers import innermost
 
-KUBEFLOW_TYPES = {
-    "int": "Integer", "float": "Float", "bool": "Boolean", "str": "String", "any": "String",
-    "list": "JsonArray", "tuple": "JsonArray", "set": "JsonArray", "dict": "JsonObject",
-    "array": "NDArray", "tensor": "Tensor",
-}  # fmt: skip
 _ACCEPTED: dict[str, Any] = {
     "int": int, "float": (int, float), "bool": bool, "str": str, "dict": dict,
     "list": (list, tuple), "tuple": (list, tuple), "set": (set, frozenset),
@@ -29,9 +23,9 @@ _ACCEPTED: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class _File:
-    type: str | None = None
+    type: Any = None
 
-    def __class_getitem__(cls, type: str) -> Any:
+    def __class_getitem__(cls, type: Any) -> Any:
         return cls(type)
 
 
@@ -85,11 +79,13 @@ class Port:
 
     name: str
     kind: str
-    type: str | None = None
+    type: Any = None
     description: str | None = None
     optional: bool = False
     nullable: bool = False
     default: Any = None
+    alias: str | None = None
+    """The name in the YAML, where `name` had to differ from an input's."""
 
     @property
     def is_file(self) -> bool:
@@ -100,7 +96,7 @@ class Port:
         """Raise unless the port takes `value`."""
         if self.kind == "any" or (value is None and self.nullable):
             return
-        if self.kind in ("file", "output"):
+        if self.kind in ("file", "output", "path"):
             fits = isinstance(value, str) or hasattr(value, "__fspath__")
         elif self.kind in _ACCEPTED:
             fits = isinstance(value, _ACCEPTED[self.kind]) and (
@@ -111,9 +107,9 @@ class Port:
                 "float",
             ) and f"numpy.{'integer' if self.kind == 'int' else 'number'}" in ancestry(type(value))
         else:
-            fits = _kind(type(value)) == self.kind
+            fits = port_types.kind_of(type(value)) == self.kind
         if not fits:
-            wanted = "a path" if self.kind in ("file", "output") else f"of type {self.kind}"
+            wanted = "a path" if self.kind in ("file", "output", "path") else f"of type {self.kind}"
             raise ArgumentError(f"{self.name} must be {wanted}, not {type(value).__name__}")
 
 
@@ -149,6 +145,13 @@ class Interface:
         ]:
             raise ArgumentError(f"{self.name} needs {', '.join(missing)}")
         return {name: given[name] for name in ports if name in given}
+
+    def returned(self, values: list[Any]) -> Any:
+        """Return the results' values as the function would: None, one value, or a named tuple."""
+        if self.tuple_name is None:
+            return values[0] if values else None
+        fields = [p.name if p.name.isidentifier() else pythonic(p.name) for p in self.results]
+        return collections.namedtuple(self.tuple_name, fields, rename=True)(*values)
 
     def for_runtime(self) -> dict[str, Any]:
         """Return what the generated program needs to know."""
@@ -186,26 +189,25 @@ def read_interface(
 
     def resolved(label: str, annotation: Any) -> Any:
         try:
-            while isinstance(annotation := getattr(annotation, "__forward_arg__", annotation), str):
-                annotation = eval(
-                    annotation, {**vars(typing), **inner.__globals__, **closure_values(inner)}
-                )
+            return port_types.resolve(annotation, {**inner.__globals__, **closure_values(inner)})
         except Exception as error:
             raise BuildError(
                 f"{place}: the annotation of {label} cannot be read: {error}"
             ) from error
-        return annotation
 
     def port(label: str, annotation: Any, default: Any = inspect.Parameter.empty) -> Port:
-        annotation, nullable = _without_none(resolved(label, annotation))
+        annotation, nullable = port_types.without_none(resolved(label, annotation))
+        annotation = resolved(label, annotation) if nullable else annotation
         file = annotation() if annotation in (InputFile, OutputFile) else annotation
+        kubeflow: Any
         if isinstance(file, _File):
-            kind, kubeflow = (
-                "output" if isinstance(file, OutputFile) else "file",
-                getattr(file.type, "__name__", file.type),
+            kind = "output" if isinstance(file, OutputFile) else "file"
+            named = (
+                file.type if isinstance(file.type, str | None) else port_types.port_type(file.type)
             )
-        elif (found := _kind(annotation)) is not None:
-            kind, kubeflow = found, KUBEFLOW_TYPES[found]
+            kubeflow = named[1] if isinstance(named, tuple) else named
+        elif (found := port_types.port_type(annotation)) is not None:
+            kind, kubeflow = found
         else:
             raise BuildError(
                 f"{place}: {label} is a {annotation!r}; a port takes plain values, arrays and files"
@@ -227,6 +229,9 @@ def read_interface(
             raise BuildError(f"{place}: a component's inputs need names, and *{p.name} has none")
         parameters.append(port(p.name, p.annotation, p.default))
     returned = resolved("the result", signature.return_annotation)
+    if isinstance(returned, dict) and len(returned) > 1:  # Kubeflow's first way to name outputs
+        named_results, returned = returned, collections.namedtuple("Outputs", list(returned))
+        returned.__annotations__ = named_results
     fields = getattr(returned, "_fields", None)
     if fields is not None:
         results = [
@@ -256,30 +261,3 @@ def read_interface(
         None if fields is None else returned.__name__,
         tuple(p.name for p in signature.parameters.values() if p.kind is p.POSITIONAL_ONLY),
     )
-
-
-def _without_none(annotation: Any) -> tuple[Any, bool]:
-    if typing.get_origin(annotation) is typing.Annotated:
-        return _without_none(typing.get_args(annotation)[0])
-    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
-        others = [member for member in typing.get_args(annotation) if member is not type(None)]
-        only = others[0] if len(others) == 1 else float if set(others) == {int, float} else Any
-        return only, len(others) < len(typing.get_args(annotation))
-    return annotation, False
-
-
-def _kind(annotation: Any) -> str | None:
-    origin = typing.get_origin(annotation) or annotation
-    if origin in (inspect.Parameter.empty, Any, object, bytes, complex):
-        return "any"
-    if origin is typing.Literal:
-        kinds = {_kind(type(value)) for value in typing.get_args(annotation)}
-        return kinds.pop() if len(kinds) == 1 else "any"
-    if origin in (int, float, bool, str, list, tuple, set, dict):
-        return str(origin.__name__)
-    if origin in (collections.abc.Sequence, collections.abc.Iterable):
-        return "list"
-    if origin is collections.abc.Mapping or typing.is_typeddict(origin):
-        return "dict"
-    names = ancestry(origin) if isinstance(origin, type) else frozenset()
-    return "array" if "numpy.ndarray" in names else "tensor" if "torch.Tensor" in names else None

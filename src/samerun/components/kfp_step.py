@@ -13,7 +13,7 @@ from samerun.components.spec import Spec, portable_default, to_yaml
 from samerun.core.errors import require
 from samerun.source.literals import literal
 
-_ANNOTATIONS = {"any": "str", "tuple": "list", "set": "list"}
+_ANNOTATIONS = {"any": "str", "path": "str", "tuple": "list", "set": "list"}
 
 
 def to_kfp(spec: Spec, options: dict[str, Any]) -> Any:

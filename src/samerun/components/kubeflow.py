@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from samerun.components.component import OVERRIDES, Component, component
+from samerun.components.component import OVERRIDES, Component, component, overrides_of
 from samerun.components.interface import pythonic
 from samerun.components.kfp_step import to_kfp
 
@@ -161,7 +161,7 @@ def func_to_container_op(
         func, extra_code, base_image, modules_to_capture, use_code_pickling, packages_to_install
     )
     spec = made.build()
-    if file := output_component_file or getattr(made.plain_function, OVERRIDES, {}).get("file"):
+    if file := output_component_file or overrides_of(made.plain_function)["file"]:
         made.save(file)
     step = functools.cache(lambda: to_kfp(spec, {}))
     inputs = [port.name for port in spec.interface.parameters if port.kind != "output"]

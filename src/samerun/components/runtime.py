@@ -126,6 +126,10 @@ def pack(value: Any) -> Any:
     kind, package = type(value), type(value).__module__.partition(".")[0]
     if value is None or kind in (bool, int, float, complex, str, bytes):
         return value
+    if hasattr(value, "__fspath__"):
+        return ("path", os.fspath(value))
+    if isinstance(value, str) and package != "numpy":  # a custom type, such as `class Url(str)`
+        return "".join(value)
     if isinstance(value, list):
         return [pack(item) for item in value]
     if isinstance(value, dict):
@@ -175,6 +179,8 @@ def unpack(value: Any) -> Any:
         return [unpack(item) for item in value]
     if not isinstance(value, tuple):
         return value
+    if value[0] == "path":
+        return imported("pathlib").Path(value[1])
     if value[0] == "dict":
         return {unpack(key): unpack(item) for key, item in value[1]}
     if value[0] in ("tuple", "set", "frozenset"):
@@ -199,6 +205,8 @@ def parse(kind: str, text: str, nullable: bool = False) -> Any:
         return text
     if nullable and text.strip() in ("null", "None"):
         return None
+    if kind == "path":
+        return imported("pathlib").Path(text)
     if kind == "bool":
         return bool(["false", "true"].index(text.strip().lower()))
     if kind == "int":
@@ -218,6 +226,8 @@ def parse(kind: str, text: str, nullable: bool = False) -> Any:
 
 def plain(value: Any) -> Any:
     """Give JSON the list or number that stands for a set, an array or a NumPy scalar."""
+    if hasattr(value, "__fspath__"):
+        return os.fspath(value)
     return sorted(value) if isinstance(value, (set, frozenset)) else value.tolist()
 
 
@@ -229,6 +239,7 @@ def write(kind: str, value: Any, path: str) -> None:
             array = value.detach().cpu().numpy() if kind == "tensor" else value
             imported("numpy").save(file, array, allow_pickle=False)
         else:
+            value = os.fspath(value) if hasattr(value, "__fspath__") else value
             text = value if isinstance(value, str) else imported("json").dumps(value, default=plain)
             file.write(text.encode(errors="surrogateescape"))
 
@@ -292,7 +303,7 @@ def run_step(
     arguments = {}
     for name, value in given.items():
         kind = ports["inputs"][name][0]
-        if value is not None and kind in ("int", "float", "array", "tensor"):
+        if value is not None and kind in ("int", "float", "array", "tensor", "path"):
             arguments[name] = parse(kind, str(value))
         elif value is not None or name in ports["required"]:
             arguments[name] = (

@@ -1,33 +1,25 @@
-"""component.yaml: writing it, and reading it whoever wrote it."""
+"""A built component, and writing it as component.yaml."""
 
 from __future__ import annotations
 
 import json
 import shlex
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-import msgspec
 import yaml
 
-from samerun.components import runtime
+from samerun.components.graph import Graph
 from samerun.components.interface import Interface, Port
 from samerun.components.program import Program
-from samerun.core.errors import FormatError
-from samerun.storage.foreign.yaml_files import read_yaml
 
-_ANNOTATION = "samerun"
-_KINDS = {
-    "integer": "int", "int": "int", "float": "float", "double": "float", "boolean": "bool",
-    "bool": "bool", "string": "str", "str": "str", "text": "str", "jsonarray": "list",
-    "list": "list", "jsonobject": "dict", "dict": "dict",
-}  # fmt: skip
+ANNOTATION = "samerun"
+"""The key in `metadata.annotations` under which samerun notes its own ports."""
 
 
 @dataclass(frozen=True)
 class Spec:
-    """A built component. `program` is None for a container that another tool described."""
+    """A built component. `program` is None for a graph, and for another tool's container."""
 
     interface: Interface
     image: str
@@ -35,6 +27,9 @@ class Spec:
     command: list[Any] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
     text: str | None = None
+    file_outputs: dict[str, str] = field(default_factory=dict)
+    """The outputs that the command writes at paths of its own choice."""
+    graph: Graph | None = None
 
 
 class _Dumper(yaml.SafeDumper):
@@ -108,7 +103,7 @@ def to_yaml(spec: Spec) -> str:
     document = {
         "name": interface.name,
         "description": interface.description,
-        "metadata": {"annotations": {_ANNOTATION: json.dumps(own)}},
+        "metadata": {"annotations": {ANNOTATION: json.dumps(own)}},
         "inputs": [_port(port) for port in interface.parameters if port.kind != "output"],
         "outputs": [
             _port(p)
@@ -139,132 +134,3 @@ def _port(port: Port) -> dict[str, Any]:
         "optional": port.optional or None,
     }
     return {key: value for key, value in fields.items() if value is not None}
-
-
-class _PortDocument(msgspec.Struct):
-    name: str
-    type: Any = None
-    description: str | None = None
-    default: Any = None
-    optional: bool = False
-
-
-class _Container(msgspec.Struct):
-    image: str
-    command: list[Any] | None = None
-    args: list[Any] | None = None
-    env: dict[str, Any] | None = None
-
-
-class _Implementation(msgspec.Struct):
-    container: _Container
-
-
-class _Document(msgspec.Struct):
-    implementation: _Implementation
-    name: str = "Component"
-    description: str | None = None
-    inputs: list[_PortDocument] | None = None
-    outputs: list[_PortDocument] | None = None
-    metadata: dict[str, dict[str, Any] | None] | None = None
-
-
-class _Own(msgspec.Struct):
-    inputs: dict[str, tuple[str, bool]]
-    outputs: dict[str, str]
-    requirements: list[str]
-    tuple_name: str | None = msgspec.field(name="tuple")
-
-
-def from_yaml(path: Path) -> Spec:
-    """Read component.yaml."""
-    loaded, text = read_yaml(path)
-    try:
-        if isinstance(loaded, dict) and "deploymentSpec" in loaded:
-            raise ValueError("it is a compiled kfp 2 pipeline, which only kfp runs")
-        return _spec(msgspec.convert(loaded, _Document), text)
-    except (msgspec.MsgspecError, ValueError, KeyError, TypeError, IndexError) as error:
-        raise FormatError(f"{path} is not a container component: {error}") from error
-
-
-def _spec(document: _Document, text: str) -> Spec:
-    container, inputs, outputs = (
-        document.implementation.container,
-        document.inputs or [],
-        document.outputs or [],
-    )
-    command = [*(container.command or ()), *(container.args or ())]
-    note = ((document.metadata or {}).get("annotations") or {}).get(_ANNOTATION)
-    if note is not None:
-        own, words = msgspec.json.decode(note, type=_Own), container.command or []
-        optional = {port.name for port in inputs if port.optional}
-        parameters = [
-            Port(n, kind, optional=n in optional, nullable=null)
-            for n, (kind, null) in own.inputs.items()
-        ]
-        results = [Port(name, kind) for name, kind in own.outputs.items()]
-        interface = Interface(
-            document.name, document.description, tuple(parameters), tuple(results), own.tuple_name
-        )
-        return Spec(
-            interface, container.image, Program(str(words[-1]), tuple(own.requirements)), text=text
-        )
-    used = set(placeholders(command))
-    known = {"input": {port.name for port in inputs}, "output": {port.name for port in outputs}}
-    for placeholder, name in used:
-        if name not in known["output" if placeholder == "outputPath" else "input"]:
-            raise ValueError(f"{placeholder} names {name!r}, which is not a port")
-    parameters, results = [], []
-    for port in inputs:
-        kind = _KINDS.get(
-            str(port.type).lower(), "any" if ("inputValue", port.name) in used else "file"
-        )
-        default = port.default
-        if isinstance(default, str) and kind != "file":
-            default = runtime.parse(kind, default)
-        parameters.append(
-            Port(
-                port.name,
-                kind,
-                optional=port.optional or default is not None,
-                nullable=port.optional,
-                default=default,
-            )
-        )
-    for port in outputs:
-        if (kind := _KINDS.get(str(port.type).lower(), "output")) == "output":
-            parameters.append(Port(port.name, kind))
-        else:
-            results.append(Port(port.name, kind))
-    interface = Interface(
-        document.name,
-        document.description,
-        tuple(parameters),
-        tuple(results),
-        "Outputs" if len(results) > 1 else None,
-    )
-    return Spec(
-        interface,
-        container.image,
-        None,
-        command,
-        {k: str(v) for k, v in (container.env or {}).items()},
-        text,
-    )
-
-
-def placeholders(item: Any) -> list[tuple[str, str]]:
-    """Return the placeholders in a command, and raise for one that is not known."""
-    if isinstance(item, list):
-        return [found for child in item for found in placeholders(child)]
-    if not isinstance(item, dict):
-        return []
-    value: Any
-    ((key, value),) = item.items() if len(item) == 1 else [(str(list(item)), None)]
-    if key in ("inputValue", "inputPath", "outputPath", "isPresent"):
-        return [(key, str(value))]
-    if key not in ("concat", "if"):
-        raise ValueError(f"the placeholder {key} is not supported")
-    return placeholders(
-        value if key == "concat" else [value["cond"], value["then"], value.get("else")]
-    )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import marshal
 import os
 import shutil
@@ -17,7 +16,6 @@ import xxhash
 
 from samerun.components import containers, process, runtime
 from samerun.components.errors import ArgumentError, ComponentError
-from samerun.components.interface import pythonic
 from samerun.components.program import merge_requirements
 from samerun.components.spec import Spec
 from samerun.core.errors import MissingError, UsageError
@@ -69,6 +67,14 @@ class Settings:
         return self.retries if self.retries is not None else 3 if self.runner == "ray" else 0
 
 
+def output_path(name: str, value: Any) -> Path:
+    """Return where an output file is wanted, unless that would mix it with other files."""
+    path = Path(os.path.abspath(value))
+    if path.is_dir() and any(path.iterdir()):
+        raise ArgumentError(f"{name}: {value} is a folder that is not empty")
+    return path
+
+
 class Task:
     """A call whose arguments have been checked. Nothing has run yet."""
 
@@ -85,13 +91,16 @@ class Task:
                 continue
             port.check(value := arguments[port.name])
             if port.kind not in ("file", "output") or (value is None and port.kind == "file"):
-                self._values[port.name] = value
+                is_path = port.kind == "path" and value is not None
+                self._values[port.name] = Path(value) if is_path else value
                 continue
-            path = Path(os.path.abspath(value))
+            path = (
+                output_path(port.name, value)
+                if port.kind == "output"
+                else Path(os.path.abspath(value))
+            )
             if port.kind == "file" and not path.exists():
                 raise MissingError(f"{port.name}: {value} does not exist")
-            if port.kind == "output" and path.is_dir() and any(path.iterdir()):
-                raise ArgumentError(f"{port.name}: {value} is a folder that is not empty")
             (self._inputs if port.kind == "file" else self.outputs)[port.name] = path
             # Its own name is kept, since programs go by the suffix.
             self._files[port.name] = (
@@ -113,7 +122,8 @@ class Task:
         with tempfile.TemporaryDirectory(prefix="samerun-") as scratch:
             folder = Path(scratch)
             try:
-                problem = execute(folder, self._prepare(folder))
+                with containers.collecting_file_outputs(self._spec, folder, self._files):
+                    problem = execute(folder, self._prepare(folder))
             except OSError as error:
                 problem = f"could not be run: {error}"
             unwritten = [name for name in self.outputs if not (folder / self._files[name]).exists()]
@@ -201,13 +211,7 @@ class Task:
             raise ComponentError(
                 f"{interface.name} left an output that cannot be read: {error}"
             ) from error
-        if interface.tuple_name is None:
-            return values[0] if values else None
-        fields = [
-            port.name if port.name.isidentifier() else pythonic(port.name)
-            for port in interface.results
-        ]
-        return collections.namedtuple(interface.tuple_name, fields, rename=True)(*values)
+        return interface.returned(values)
 
     def _deliver(self, out: Path, transfer: Callable[[Path, Path], object]) -> Any:
         results = self._results(out)

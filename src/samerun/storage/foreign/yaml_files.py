@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from samerun.core.errors import FormatError, MissingError
+from samerun.core.text import plain
 
 MAX_YAML_BYTES = 2**21
 MAX_YAML_DEPTH = 40
@@ -13,7 +14,8 @@ MAX_YAML_DEPTH = 40
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        pairs = node.value if isinstance(node, yaml.MappingNode) else ()
+        keys = [key.value for key, _ in pairs if isinstance(key, yaml.ScalarNode)]
         if len(set(keys)) < len(keys):
             raise yaml.MarkedYAMLError(problem="a key appears twice", problem_mark=node.start_mark)
         return super().construct_mapping(node, deep)
@@ -32,9 +34,14 @@ def read_yaml(path: Path) -> tuple[Any, str]:
         return loader.get_single_data(), content.decode(loader.encoding or "utf-8").lstrip("\ufeff")
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 0
-        raise FormatError(f"{path}, line {line}: {error.problem}") from error
-    except (yaml.YAMLError, ValueError) as error:
-        raise FormatError(f"{path} cannot be read: {error}") from error
+        raise FormatError(f"{path}, line {line}: {plain(str(error.problem))}") from error
+    except yaml.reader.ReaderError as error:
+        raise FormatError(
+            f"{path} is not text in UTF-8 or UTF-16: {error.reason} at position {error.position}"
+        ) from error
+    except (ValueError, LookupError, AttributeError, TypeError, OverflowError) as error:
+        # PyYAML raises any of these for a value that does not fit its tag.
+        raise FormatError(f"{path} cannot be read: {plain(str(error))}") from error
 
 
 def _check_shape(content: bytes) -> None:
