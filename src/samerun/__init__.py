@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from samerun.symptoms.result import Health, Symptom
     from samerun.testing.assertion import assert_same
     from samerun.workflows.health import health
+    from samerun.workflows.precision import precision
 
 __version__ = "0.1.0"
 
@@ -88,6 +89,7 @@ _HOMES = {
     "render_markdown": "report.diff.markdown",
     "compare_ranks": "comparison.compare",
     "health": "workflows.health",
+    "precision": "workflows.precision",
     "Health": "symptoms.result",
     "Symptom": "symptoms.result",
 }
@@ -130,6 +132,7 @@ __all__ = [
     "load",
     "load_component",
     "log",
+    "precision",
     "python_component",
     "record",
     "render_html",

@@ -69,6 +69,7 @@ def diff(
     from samerun.report.saving import check_target, write_report
     from samerun.storage.opening import open_run
     from samerun.storage.verifying import verify_run
+    from samerun.workflows.shared_faults import with_shared_faults
 
     if as_json and markdown:
         raise click.UsageError("--json and --markdown both print the result; give one of them")
@@ -84,6 +85,7 @@ def diff(
     with progress_bar("Comparing") as progress, warnings_as_lines():
         if candidate is not None:
             comparison = compare(reference, candidate, progress=progress, **options)
+            comparison = with_shared_faults(comparison)
         else:
             del options["exact"], options["rename"], options["gather"], options["noise"]
             if options.pop("verify"):

@@ -13,6 +13,7 @@ from samerun.cli.component import component
 from samerun.cli.diff import diff
 from samerun.cli.health import health
 from samerun.cli.isolate import isolate
+from samerun.cli.precision import precision
 from samerun.cli.record import record
 from samerun.cli.report import report
 from samerun.cli.show import show
@@ -29,7 +30,7 @@ def samerun(context: click.Context) -> int:
     return 2
 
 
-for _command in (record, diff, health, report, check, show, isolate, component, across):
+for _command in (record, diff, health, precision, report, check, show, isolate, component, across):
     samerun.add_command(_command)
 
 

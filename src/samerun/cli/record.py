@@ -55,6 +55,9 @@ def program_of(module: str | None, words: tuple[str, ...]) -> "Program":
 )
 @click.option("--budget", default="2GB", metavar="SIZE", help="Tensor data kept under auto [2GB].")
 @click.option("--steps", metavar="A:B", help="Keep these steps in full, the others as digests.")
+@click.option(
+    "--flight-recorder", is_flag=True, help="Keep digests, and in full the call that makes a NaN."
+)
 @click.option("--include", multiple=True, metavar="GLOB", help="Record only these entries.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Do not record these entries.")
 @click.option("--eager", is_flag=True, help="Run compiled code eagerly, to see inside it.")

@@ -257,6 +257,10 @@ class Comparison:
     commit: str | None = None
     """From `explain` with `bisect`: the first commit that changes more than rounding."""
     inquiry: Inquiry | None = field(default=None, repr=False)
+    shared_faults: tuple[str, ...] = ()
+    """From `samerun diff`: where and what each fault is that `health` finds in both runs."""
+    precision: str | None = None
+    """From `precision`: the lowest dtype that the command computes in."""
 
     @property
     def exit_status(self) -> int:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from samerun.adapters.nests import Gap
+from samerun.adapters.ranks import current_job
 from samerun.adapters.registry import adapter_of
 from samerun.core.entry import HOLE, Entry, Kind, Unobserved
 from samerun.core.errors import warn
@@ -352,8 +353,14 @@ class Collector:
                 if checked and self._live is not None:
                     self._live.end_step(self._step - 1)
                 self._steps_run += checked
-        if checked and self._steps_run == self._options.stop_after:
+        if checked and (self._steps_run == self._options.stop_after or self._is_spoiled()):
             self._stop()
+
+    def _is_spoiled(self) -> bool:
+        """A rank that stopped by itself would leave the others waiting for it."""
+        most, background = self._options.stop_spoiled, self._background
+        spoiled = bool(most and background and background.spoiled_steps >= most)
+        return spoiled and current_job().world_size == 1
 
     def _write_setup(self) -> None:
         assert self._background is not None

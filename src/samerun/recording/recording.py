@@ -53,6 +53,7 @@ def record(
     ops: Iterable[str] | str | None = None,
     widen: bool = False,
     stop_after: int | None = None,
+    flight_recorder: bool = False,
     exec: str | Sequence[str] | None = None,
     **tolerance: Any,
 ) -> Recording:
@@ -80,6 +81,8 @@ def record(
         ops: Record each operation inside the modules whose paths match these globs, with its line.
         widen: Run half-precision code in float32.
         stop_after: End the block once this many steps have run.
+        flight_recorder: Keep digests and, where a NaN or an infinity that does harm is first
+            born, that module call in full. `budget` then bounds the memory that this takes.
         exec: Run this command now and record its Python processes, in place of a `with` block.
         tolerance: What counts as a difference for `against`.
 
@@ -91,7 +94,7 @@ def record(
     """
     options = parse_options(
         level=level, budget=budget, steps=steps, include=include, exclude=exclude, eager=eager,
-        dither=dither, ops=ops, widen=widen, stop_after=stop_after,
+        dither=dither, ops=ops, widen=widen, stop_after=stop_after, flight_recorder=flight_recorder,
     )  # fmt: skip
     if exec is not None and against is not None:
         raise UsageError(

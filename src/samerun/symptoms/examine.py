@@ -1,5 +1,6 @@
 """Reading a run once, step by step, through every check."""
 
+import shlex
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from samerun.core.text import count
 from samerun.symptoms.episodes import nonfinite_symptoms
 from samerun.symptoms.history import HistoryBuilder
 from samerun.symptoms.learning import Learning
+from samerun.symptoms.lines import with_lines
 from samerun.symptoms.lost_updates import LostUpdates
 from samerun.symptoms.nonfinite import NonFinite
 from samerun.symptoms.result import KINDS, PHASES, Health, History, Symptom
@@ -79,6 +81,8 @@ def examine(
         found += checks.spikes.finish()
         if run.coverage is not None:
             found += _by_module([*checks.learning.finish(), *checks.updates.finish()])
+    if run.coverage is not None and run.coverage.ops:
+        found = list(with_lines(run, in_order(found)))
     reasons = _not_checked(run, list(ranks.values()))
     return Health(
         symptoms=in_order(_across_ranks(found)),
@@ -87,6 +91,7 @@ def examine(
         not_covered=list(_not_covered(run, list(ranks.values()))),
         run=str(run.path),
         command=run.command,
+        rerun=_rerun(run),
         steps=len({number for numbers in steps.values() for number in numbers}),
         world_size=run.world_size,
         children=run.children,
@@ -94,6 +99,13 @@ def examine(
         cut_short=run.why_cut_short,
         history=history,
     )
+
+
+def _rerun(run: Run) -> str | None:
+    """Return the command that made a run. That of a job is known only with its launcher."""
+    if run.command[:1] == ("--exec",):
+        return run.command[-1]
+    return shlex.join(["python", *run.command]) if run.command and run.world_size == 1 else None
 
 
 def in_order(symptoms: Iterable[Symptom]) -> tuple[Symptom, ...]:

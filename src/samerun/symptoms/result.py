@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import msgspec
 
 from samerun.core import views
+from samerun.core.operation import SourceLine
 
 SymptomKind = Literal["nonfinite", "not_optimized", "lost_update", "no_gradient", "spike"]
 KINDS: tuple[SymptomKind, ...] = get_args(SymptomKind)
@@ -69,7 +70,9 @@ class Symptom:
     """The place in its step of the entry that shows it."""
     steps: int = 1
     names: tuple[str, ...] = ()
-    lines: tuple[Any, ...] = ()
+    lines: tuple[SourceLine, ...] = ()
+    operation: str | None = None
+    """A sentence on the operation at the first line, and on the values that it was given."""
     growth: tuple[Growth, ...] = ()
     kept: bool = False
     """Whether the run holds the call's inputs and weights in full, for `samerun isolate`."""

@@ -15,6 +15,9 @@ _SHOWN = 5
 def notes(comparison: Comparison) -> Iterator[str]:
     """Yield what a reader needs to know beside the verdict."""
     counts, findings = comparison.counts, comparison.findings
+    if comparison.shared_faults:
+        yield from (f"Both runs have a fault {fault}." for fault in comparison.shared_faults)
+        yield _command("health", comparison.candidate)
     for side, reason in comparison.cut_short.items():
         yield f"The {side} was cut short: {plain(reason)}."
     if any(reason.startswith("it holds no data (rank") for reason in comparison.cut_short.values()):

@@ -9,6 +9,7 @@ from samerun.core.description import Setup
 from samerun.core.text import count, plain, short
 from samerun.report.diff.lines import preface, source_lines
 from samerun.report.diff.notes import notes
+from samerun.report.health.precision import render_precision
 from samerun.report.health.text import render_health
 from samerun.report.setup_text import render_changes, render_setup
 from samerun.report.wording import change, difference, entry_name, is_ranked, lead_of, process_name
@@ -58,6 +59,8 @@ def render_text(result: Comparison | Health | Setup) -> str:
         return render_health(result)
     if isinstance(result, Setup):
         return "\n".join(render_setup(result))
+    if result.precision is not None:
+        return render_precision(result)
     sections = (preface, _answer, _why, faults, _others, _totals, notes, _not_covered)
     return "\n".join(line for section in sections for line in section(result))
 

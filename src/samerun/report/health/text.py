@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from samerun.core.text import count, plain, short
+from samerun.symptoms.lines import can_have_lines
 from samerun.symptoms.result import Growth, Health, Symptom
 
 _TITLES = {
@@ -115,15 +116,16 @@ def _block(result: Health, group: list[Symptom]) -> Block:
         for line in first.lines
     ]
     advice, commands = [f"Cure: {first.cure}"], list(_commands(result, first))
+    advice[:0] = [plain(first.operation, _SENTENCE)] if first.operation else []
     title = title_of(first, _ranks(result, first), len(group) - 1)
     return Block(group, title, seen, lines, advice, commands)
 
 
 def _commands(result: Health, symptom: Symptom) -> Iterator[str]:
-    """Yield the next moves for a NaN, as shell commands."""
-    if symptom.kind != "nonfinite" or symptom.severity != "fault" or symptom.model is None:
+    """Yield the next moves for a fault, as shell commands."""
+    if symptom.severity != "fault" or symptom.model is None:
         return
-    if result.rerun and not symptom.lines and symptom.reason != "weight":
+    if result.rerun and not symptom.lines and can_have_lines(symptom):
         words = ["samerun", "health", result.rerun]
         yield f"{plain(shlex.join(words), 2000)}   # names the line"
     if symptom.kept and result.run is not None:

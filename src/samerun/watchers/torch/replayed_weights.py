@@ -30,7 +30,12 @@ class ReplayedWeights(Listener):
             theirs = None if array is None else from_numpy(array, "cpu")
             if theirs is None or theirs.shape != tensor.shape or not theirs.is_floating_point():
                 continue
-            # A buffer that is off by more than its cast was computed in half precision, as a table
-            # of angles may be. That is a loss to be found.
-            if not weight.buffer or torch.equal(tensor.to("cpu", theirs.dtype), theirs):
+            if not weight.buffer or _only_rounded(tensor, theirs):
                 tensor.data.copy_(theirs)
+
+
+def _only_rounded(own: torch.Tensor, theirs: torch.Tensor) -> bool:
+    """A buffer that is off by more than a few roundings has lost precision while it was computed,
+    as a table of angles may. That loss is to be found."""
+    limits = torch.finfo(theirs.dtype)
+    return torch.allclose(own.cpu().float(), theirs.float(), 2 * limits.eps, limits.tiny)
