@@ -95,7 +95,7 @@ class Calls:
         self.sink, self._options = sink, options
         self.models = Models(sink)
         self.recorder = Recorder(sink, self.models)
-        self._optax = OptaxWatcher(sink, self.models, undo)
+        self.optax = OptaxWatcher(sink, self.models, undo)
         self._thread = _Thread()
         self._marked: dict[int, tuple[weakref.ref[Any], Any]] = {}
         self._begin_safely, self._end_safely = guarded(sink, self._begin), guarded(sink, self._end)
@@ -187,7 +187,7 @@ class Calls:
             places = [(self.models.add(outline), "")]
         if not places and not self.open:
             return None
-        self._optax.install()
+        self.optax.install()
         for model, path in places:
             if not model.described and (model.root is not None or not path):
                 model.described = True

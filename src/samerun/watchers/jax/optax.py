@@ -55,8 +55,9 @@ class OptaxWatcher:
     def install(self) -> None:
         """Wrap the functions of the libraries that have been imported by now."""
         for name in {"optax", "equinox"} & sys.modules.keys() - self._installed:
+            if not hasattr(library := sys.modules[name], "apply_updates"):
+                continue  # it is still being imported
             self._installed.add(name)
-            library = sys.modules[name]
             wrapper = self._applying(library.apply_updates)
             self._undo.enter_context(replaced(library, "apply_updates", wrapper))
             if name == "optax":

@@ -89,6 +89,7 @@ class JaxWatcher(Watcher):
                 package = _LIBRARIES[file].partition(".")[0]
                 version = getattr(sys.modules[package], "__version__", "")
                 raise UsageError(f"{package} {version} is not supported ({error})") from error
+        self._calls.optax.install()
         return self._libraries[file]
 
 
