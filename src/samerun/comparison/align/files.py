@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 from msgspec import structs
 
+from samerun.comparison.align.newer_models import as_recorded_with
 from samerun.core import dtypes
 from samerun.core.description import Setup
 from samerun.core.entry import Entry
@@ -22,7 +23,7 @@ def align_runs(reference: Run, candidate: Run) -> tuple[Run, Run]:
         renamed = structs.replace(candidate.entries[0], name=reference.entries[0].name)
         return reference, MemoryRun(candidate.path, [renamed])
     if reference.flat == candidate.flat:
-        return reference, candidate
+        return as_recorded_with(reference, candidate), as_recorded_with(candidate, reference)
     if reference.flat:
         return reference, _FirstStep(candidate, reference)
     return _FirstStep(reference, candidate), candidate
