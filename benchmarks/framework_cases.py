@@ -183,11 +183,15 @@ class Nnx(Linen):
 
     def conv(self, w, b, stride, padding):
         inits = {"kernel_init": fixed(w.transpose(2, 3, 1, 0)), "bias_init": fixed(b)}
-        return nnx.Conv(w.shape[1], len(b), (3, 3), stride, padding=padding, **inits, rngs=nnx.Rngs(0))
+        return nnx.Conv(
+            w.shape[1], len(b), (3, 3), stride, padding=padding, **inits, rngs=nnx.Rngs(0)
+        )
 
     def batch_norm(self, w, b, mean, var, eps):
         norm = nnx.BatchNorm(len(w), use_running_average=True, epsilon=eps, rngs=nnx.Rngs(0))
-        for variable, value in zip((norm.scale, norm.bias, norm.mean, norm.var), (w, b, mean, var), strict=True):
+        for variable, value in zip(
+            (norm.scale, norm.bias, norm.mean, norm.var), (w, b, mean, var), strict=True
+        ):
             variable.set_value(jnp.asarray(value))
         return norm
 
@@ -256,7 +260,10 @@ def port_transformer(kit, w, fault):
             q, k, v = (qkv[..., part, :].reshape(*x.shape[:-1], HEADS, -1) for part in range(3))
             if wrong("heads split the other way"):
                 q = q.reshape(*x.shape[:-1], -1, HEADS).swapaxes(-1, -2)
-            scale, causal = 1.0 if wrong("no attention scale") else None, not wrong("no causal mask")
+            scale, causal = (
+                1.0 if wrong("no attention scale") else None,
+                not wrong("no causal mask"),
+            )
             mixed = jax.nn.dot_product_attention(q, k, v, scale=scale, is_causal=causal)
             return at(self.to_out, mixed.reshape(x.shape))
 
@@ -286,7 +293,9 @@ def port_transformer(kit, w, fault):
     depth = sum(name.endswith("norm1.weight") for name in w)
 
     def whole(self, ids, state=None):
-        x = at(self.wte, ids) + at(self.wpe, jnp.arange(ids.shape[-1]) + (fault == "positions from 1"))
+        x = at(self.wte, ids) + at(
+            self.wpe, jnp.arange(ids.shape[-1]) + (fault == "positions from 1")
+        )
         for number in range(depth):
             x = getattr(self, f"h{number}")(x)
         return at(self.logits, at(self.final, x))
@@ -302,7 +311,9 @@ def port_transformer(kit, w, fault):
 
 def port_convnet(kit, w, fault):
     def norm(path, eps=1e-5, loaded=True):
-        scale, bias, mean, var = (w[f"{path}.{n}"] for n in ("weight", "bias", "running_mean", "running_var"))
+        scale, bias, mean, var = (
+            w[f"{path}.{n}"] for n in ("weight", "bias", "running_mean", "running_var")
+        )
         return kit.batch_norm(scale, bias, mean, var if loaded else np.ones_like(var), eps)
 
     def residual(self, x, state=None):

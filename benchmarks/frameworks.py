@@ -135,7 +135,12 @@ def onnx(folder):
         right.append(found == ".".join(node.split("/")[1:-1]))
         if not right[-1]:
             print(f"  {node}: {found}")
-    report(f"Changed nodes at the right module, of {len(right)}", 100 * np.mean(right), "%", at_least=100)
+    report(
+        f"Changed nodes at the right module, of {len(right)}",
+        100 * np.mean(right),
+        "%",
+        at_least=100,
+    )
 
 
 if __name__ == "__main__":

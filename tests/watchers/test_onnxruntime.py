@@ -188,7 +188,10 @@ def test_sessions_are_found_and_one_that_never_runs_is_no_pass(exported, folder,
 
 def test_a_quantised_export_has_the_same_boundaries(exported, recorded, tmp_path):
     quantize_dynamic(
-        onnx.load_model_from_string(exported), tmp_path / "small.onnx", per_channel=True, reduce_range=True
+        onnx.load_model_from_string(exported),
+        tmp_path / "small.onnx",
+        per_channel=True,
+        reduce_range=True,
     )
     reference, small = recorded(exported), recorded(tmp_path / "small.onnx")
 
