@@ -281,7 +281,8 @@ def port_transformer(kit, w, fault):
             "Layer", both,
             pre=kit.layer_norm(*pair(f"{path}.norm1"), 1e-6 if wrong("default epsilon") else 1e-5),
             mixer=kit.module(
-                "Mixer", attend, to_qkv=kit.linear(*pair(f"{path}.attn.qkv")), to_out=kit.linear(*out)
+                "Mixer", attend, to_qkv=kit.linear(*pair(f"{path}.attn.qkv")),
+                to_out=kit.linear(*out),
             ),
             post=kit.layer_norm(*pair(f"{path}.norm2"), 1e-5),
             ffn=kit.module(
@@ -302,7 +303,8 @@ def port_transformer(kit, w, fault):
 
     head, bias = pair("head")
     return kit.module(
-        "Lm", whole, wte=kit.embedding(w["tokens.weight"]), wpe=kit.embedding(w["positions.weight"]),
+        "Lm", whole, wte=kit.embedding(w["tokens.weight"]),
+        wpe=kit.embedding(w["positions.weight"]),
         **{f"h{number}": layer(number) for number in range(depth)},
         final=kit.layer_norm(*pair("norm"), 1e-5),
         logits=kit.linear(head * np.float32(1.001 if fault == "head scaled by 0.1%" else 1), bias),

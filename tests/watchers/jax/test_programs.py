@@ -12,6 +12,8 @@ from samerun.storage.documents import read_document, write_document
 pytestmark = pytest.mark.framework
 
 KERAS = """
+import sys
+sys.modules.update(dict.fromkeys(["tensorflow", "sklearn", "pandas", "matplotlib"]))  # slow, and optional
 import keras, numpy as np, samerun
 from keras import layers
 

@@ -39,7 +39,11 @@ class Linen(Library):
         def _call_wrapped_method(module: Any, function: Any, args: Any, kwargs: Any) -> Any:
             proceed = functools.partial(call, module, function, args, kwargs)
             name = getattr(function, "__name__", "__call__")
-            if name == "setup" or module.scope is None or module.is_initializing():
+            if (
+                name in ("setup", "run_setup_only")
+                or module.scope is None
+                or module.is_initializing()
+            ):
                 return proceed()
             return calls.handle(self, module, name, function, args, kwargs, proceed)
 
