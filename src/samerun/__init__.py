@@ -41,12 +41,14 @@ if TYPE_CHECKING:
     from samerun.storage.opening import load
     from samerun.symptoms.result import Health, Symptom
     from samerun.testing.assertion import assert_same
+    from samerun.workflows.explain import explain
     from samerun.workflows.health import health
     from samerun.workflows.precision import precision
 
 __version__ = "0.1.0"
 
 _HOMES = {
+    "explain": "workflows.explain",
     "compare": "comparison.compare",
     "Comparison": "comparison.result",
     "Culprit": "comparison.result",
@@ -124,6 +126,7 @@ __all__ = [
     "compare_ranks",
     "component",
     "describe",
+    "explain",
     "func_to_component_file",
     "func_to_component_text",
     "func_to_container_op",

@@ -17,14 +17,6 @@ if TYPE_CHECKING:
     from samerun.comparison.result import Comparison
 
 
-_NO_CAUSE = {
-    True: "With fixed seeds, hash order and one thread it still differs. Look for the clock, the "
-    "order of files, a generator that seeds itself, or a kernel that is not deterministic.",
-    False: "With fixed seeds, hash order and one thread the runs agree, but no single one of those "
-    "brought the difference back. It may show only now and then.",
-}
-
-
 @click.command(cls=ProgramCommand)
 @click.option("-o", "--output", metavar="DIR", help="Keep the runs, as DIR/first and DIR/second.")
 @click.option("--ignore", multiple=True, metavar="GLOB", help="Leave out these entries.")
@@ -44,7 +36,13 @@ def check(
 ) -> int:
     """Run a script twice, and say whether it is deterministic or where it stops being so."""
     from samerun.comparison.compare import compare
-    from samerun.workflows.check import CAUSES, confirmed_causes, record_twice, script_recorder
+    from samerun.workflows.check import (
+        CAUSES,
+        NO_CAUSE,
+        confirmed_causes,
+        record_twice,
+        script_recorder,
+    )
 
     program_of(module, words)
     program = ["-m", module, *words] if module is not None else ["--", *words]
@@ -61,7 +59,7 @@ def check(
             if not as_json:
                 echo(
                     [f"Confirmed: {cause}." for cause in comparison.causes]
-                    or [_NO_CAUSE[causes is None]]
+                    or [NO_CAUSE[causes is None]]
                 )
         if as_json:
             click.echo(comparison.to_json().encode())

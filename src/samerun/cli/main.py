@@ -11,6 +11,7 @@ from samerun.cli.across import across
 from samerun.cli.check import check
 from samerun.cli.component import component
 from samerun.cli.diff import diff
+from samerun.cli.explain import explain
 from samerun.cli.health import health
 from samerun.cli.isolate import isolate
 from samerun.cli.precision import precision
@@ -30,7 +31,7 @@ def samerun(context: click.Context) -> int:
     return 2
 
 
-for _command in (record, diff, health, precision, report, check, show, isolate, component, across):
+for _command in (explain, record, diff, health, precision, report, check, show, isolate, component, across):
     samerun.add_command(_command)
 
 

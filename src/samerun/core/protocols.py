@@ -181,6 +181,7 @@ class WatchOptions(NamedTuple):
     dither: int | None = None
     ops: tuple[str, ...] = ()
     widen: bool = False
+    compile_inside: str | None = None
 
 
 class Watcher:

@@ -182,10 +182,11 @@ class Collector:
         """Return this recording's watcher of a kind, which starts on first use."""
         if kind not in self._watchers:
             chosen = self._options
-            self._watchers[kind] = kind(
-                self,
-                WatchOptions(chosen.eager, self._replay, chosen.dither, chosen.ops, chosen.widen),
-            )
+            options = WatchOptions(
+                chosen.eager, self._replay, chosen.dither, chosen.ops, chosen.widen,
+                chosen.compile_inside,
+            )  # fmt: skip
+            self._watchers[kind] = kind(self, options)
         return self._watchers[kind]
 
     def watched(self) -> list[tuple[type[Watcher], str, object]]:

@@ -31,6 +31,8 @@ class Options:
     stop_after: int | None = None
     most_calls: int | None = None
     """Stop a program that calls its models this often without ending a step."""
+    compile_inside: str | None = None
+    """In an eager run, compile each module that this one calls, alone."""
     flight_recorder: bool = False
     stop_spoiled: int | None = None
     """Stop a single process once an optimizer has left NaN in its weights for so many steps."""
@@ -100,12 +102,13 @@ def parse_options(
     steps: Iterable[int] | int | str | None = None, include: Iterable[str] | str | None = None,
     exclude: Iterable[str] | str | None = None, eager: bool = False, dither: bool | int = False,
     ops: Iterable[str] | str | None = None, widen: bool = False, stop_after: int | None = None,
+    compile_inside: str | None = None,
     flight_recorder: bool = False, stop_spoiled: int | None = None,
 ) -> Options:  # fmt: skip
     """Read these arguments of `record`."""
     return Options(
         level, parse_size(budget), parse_steps(steps), Globs(include), Globs(exclude), eager,
-        parse_dither(dither), Globs(ops).patterns, bool(widen), stop_after,
+        parse_dither(dither), Globs(ops).patterns, bool(widen), stop_after, None, compile_inside,
         flight_recorder=bool(flight_recorder), stop_spoiled=stop_spoiled,
     )  # fmt: skip
 

@@ -30,6 +30,8 @@ class Command:
     words: tuple[str, ...]
     variables: Mapping[str, str] = field(default_factory=dict)
     folder: str | os.PathLike[str] | None = None
+    shown: "Command | None" = None
+    """The command as the user gave it, where this one is made from that."""
 
     @classmethod
     def parse(cls, command: "str | Sequence[str] | Command") -> "Command":
@@ -60,6 +62,8 @@ class Command:
     @property
     def masked(self) -> list[str]:
         """Its words, fit to be stored and shown."""
+        if self.shown is not None:
+            return self.shown.masked
         return mask_argv([*map("=".join, self.variables.items()), *self.words])
 
     def __str__(self) -> str:

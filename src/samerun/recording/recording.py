@@ -197,7 +197,7 @@ class Recording:
         self.options = replace(
             own, eager=own.eager or asked.eager, dither=own.dither or asked.dither,
             ops=(*own.ops, *asked.ops), widen=own.widen or asked.widen,
-            stop_after=own.stop_after or asked.stop_after,
+            stop_after=own.stop_after or asked.stop_after, compile_inside=asked.compile_inside,
         )  # fmt: skip
         self.sink = Collector(self.path, self.options, self._live, self._replay)
 

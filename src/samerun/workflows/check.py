@@ -22,6 +22,13 @@ CAUSES = {
     "hash": "the order of a set of strings changes from run to run. Sort it, or set PYTHONHASHSEED",
     "threads": "threads add up in another order from run to run. OMP_NUM_THREADS=1 stops it",
 }
+NO_CAUSE = {
+    True: "With fixed seeds, hash order and one thread it still differs. Look for the clock, the "
+    "order of files, a generator that seeds itself, or a kernel that is not deterministic.",
+    False: "With fixed seeds, hash order and one thread the runs agree, but no single one of those "
+    "brought the difference back. It may show only now and then.",
+}
+"""What to say where no cause is confirmed, by whether the runs differ with all held still."""
 
 Recorder = Callable[[Path, Mapping[str, str]], Path]
 """Records the program into a folder, with some more environment variables."""
@@ -52,6 +59,16 @@ def record_twice(record: Recorder, folder: Path) -> list[Path]:
     return [record(run, {}) for run in runs]
 
 
+def held_still() -> dict[str, str]:
+    """Return the environment variables that fix the seeds, the hash order and the threads."""
+    hash_seed = os.environ.get("PYTHONHASHSEED", "random").replace("random", "0")
+    return {
+        **_ONE_THREAD,
+        "PYTHONHASHSEED": hash_seed,
+        VARIABLE: _text(dict.fromkeys(GENERATORS, 0)),
+    }
+
+
 def confirmed_causes(
     record: Recorder, ignore: Iterable[str], announce: Callable[[str], None]
 ) -> list[str] | None:
@@ -72,11 +89,7 @@ def confirmed_causes(
 
     seeds = dict.fromkeys(GENERATORS, 0)
     hash_seed = os.environ.get("PYTHONHASHSEED", "random")
-    still = {
-        **_ONE_THREAD,
-        "PYTHONHASHSEED": hash_seed.replace("random", "0"),
-        VARIABLE: _text(seeds),
-    }
+    still = held_still()
 
     def let_go(causes: Sequence[str]) -> Iterator[Mapping[str, str]]:
         moved = {**still, VARIABLE: _text({name: int(name in causes) for name in seeds})}

@@ -12,7 +12,11 @@ from samerun.setup.changes import Focus
 
 
 def with_lines(
-    culprit: Culprit, pair: Outcome, runs: Sequence[Run], findings: Sequence[Finding]
+    culprit: Culprit,
+    pair: Outcome,
+    runs: Sequence[Run],
+    findings: Sequence[Finding],
+    twins: bool = True,
 ) -> tuple[Culprit, Focus]:
     """Return the culprit with its lines, if both runs have its operations, and what the ranking
     of setup changes needs to know of it."""
@@ -35,7 +39,7 @@ def with_lines(
         return culprit, focus
     found = culprit.finding
     lines, divergence = find_lines(
-        sides[0], sides[1], found.rel_l2, _drift(found, findings), "gradient" in found.kind
+        sides[0], sides[1], found.rel_l2, _drift(found, findings), "gradient" in found.kind, twins
     )
     ran = (one for side in sides for one in side.operations if _is_inside(one, side.module))
     running = {line for operation in ran for line in operation.stack}

@@ -46,11 +46,17 @@ class _Vote(NamedTuple):
 
 
 def find_lines(
-    reference: Evidence, candidate: Evidence, error: float | None, drift: float, backward: bool
+    reference: Evidence,
+    candidate: Evidence,
+    error: float | None,
+    drift: float,
+    backward: bool,
+    twins: bool,
 ) -> tuple[tuple[SourceLine, ...], Divergence | None]:
     """Return each run's likeliest lines, and what happens at the candidate's first.
 
     `error` is the relative error of the entry that differs, and `drift` that of what came before.
+    `twins` says that the two runs were compared entry by entry, and not aligned.
     """
     flows = Flow(reference.operations), Flow(candidate.operations)
     tolerance = _tolerance([*flows[0].values(), *flows[1].values()], error, drift)
@@ -59,8 +65,8 @@ def find_lines(
         _Side(evidence, flows[n], flows[1 - n], pools[1 - n], tolerance, backward)
         for n, evidence in enumerate((reference, candidate))
     )
-    if not (ours.shares_values and theirs.shares_values):
-        return (), None
+    if not twins and (ours.starts_apart or theirs.starts_apart):
+        return (), None  # as under another batch size, where every value is another
     ranked = ours.ranked(theirs), theirs.ranked(ours)
     lines = tuple(
         SourceLine(name, v.line.file, v.line.line, side.flow.operations[v.at].name, v.line.text)
@@ -113,11 +119,13 @@ class _Side:
         return Pool([*followed, *(v for v in inner if not self.other.has(v))], self.tolerance)
 
     @property
-    def shares_values(self) -> bool:
-        """Without a value in common, as under another batch size, there is nothing to follow."""
-        operands = [v for at in self.suspects for v in self.flow.operations[at].operands]
-        return not operands or any(
-            self.other.find(v).kind in ("same", "rearranged") for v in operands
+    def starts_apart(self) -> bool:
+        """Whether a tensor that was given to the suspects is not among the other run's at all."""
+        flow = self.flow
+        return any(
+            source is None and self.other.find(value).kind not in ("same", "rearranged")
+            for at in self.suspects
+            for value, source in zip(flow.operations[at].operands, flow.sources[at], strict=True)
         )
 
     def ranked(self, other: "_Side") -> list[_Vote]:
@@ -138,13 +146,15 @@ class _Side:
         twinned: set[int] = set()
         for at, results in self.suspects.items():
             sources = [source for source in flow.sources[at] if source is not None]
-            twin = any(other.wrong.find(v).kind in ("near", "scaled") for v in results)
+            twin = any(map(other.is_after, results))
             moved = all(self.other.find(v).kind in ("rearranged", "scaled") for v in results)
             inherited = [parted[s] * self._step(s, at) for s in sources if s in parted]
             if inherited or twin or not moved:
                 parted[at] = min(inherited, default=1.0)
             after_twin = not twinned.isdisjoint(sources)
             weights[at] = parted.get(at, _RESHAPES) * (_TWIN if twin and not after_twin else 1)
+            if at in parted and not inherited and self._acts_alike(at):
+                parted[at] *= _UNEDITED  # it was given something else, so look back and not ahead
             if twin or after_twin:
                 twinned.add(at)
         starts = [at for at in weights if weights.keys().isdisjoint(flow.sources[at])]
@@ -159,6 +169,13 @@ class _Side:
                         weights[source] = share
                         pending.append((source, share))
         return weights | dict.fromkeys(self._untracked(other), 2 * _TWIN)
+
+    def is_after(self, value: Value) -> bool:
+        """Whether this run has another form of the value, on the way to its tensor."""
+        kind, partner, _ = self.wrong.find(value)
+        if kind == "rearranged" and partner is not None:
+            return value.shape in self.wrong.shapes[partner.digest.hash]
+        return kind in ("near", "scaled")
 
     def gives(self, name: str, value: Value) -> bool:
         """Whether this run gives the value to such an operator too, on the way to its tensor."""
@@ -199,21 +216,31 @@ class _Side:
     def _is_edited(self, line: Line) -> bool:
         return words(line) not in self.other_flow.texts
 
+    def _acts_alike(self, at: int) -> bool:
+        """Whether the other run has the same words, and they did the same there."""
+        operation = self.flow.operations[at]
+        if operation.line is None or self._is_edited(operation.line):
+            return False
+        deed = words(operation.line), operation.name, operation.arguments
+        return only_copies(operation) or deed in self.other_flow.deeds
+
     def _votes(self, at: int, weight: float) -> Iterator[_Vote]:
         """Share an operation's weight among its line and the lines that decide what that does."""
         operation = self.flow.operations[at]
         if (line := operation.line) is None:
             return
-        edited = self._is_edited(line)
-        deed = words(line), operation.name, operation.arguments
-        acts_alike = only_copies(operation) or deed in self.other_flow.deeds
+        edited, alike = self._is_edited(line), self._acts_alike(at)
         callers = [each for each in operation.stack if each.origin != "torch"]
         callers = callers[callers.index(line) + 1 :] if line in callers else []
-        reads = (read for each in (line, *callers[:2]) for read in read_by(each, self.flow.running))
-        behind = list(filter(self._is_edited, [*reads, *operation.construction, *callers]))
-        # Where the same words did something else, the edit lies behind them.
-        hidden = not (edited or acts_alike) and bool(behind)
-        own = weight * (_NEXT_LINE if hidden else 1 if edited or not acts_alike else _UNEDITED)
+        behind = list(read_by(line, self.flow.running))
+        if not (edited or alike):  # the same words did something else, so the edit lies behind
+            behind += (read for each in callers[:2] for read in read_by(each, self.flow.running))
+            behind += operation.construction
+        behind = list(filter(self._is_edited, [*behind, *callers]))
+        if operation.made_at and not (edited or alike or behind):
+            behind = [operation.made_at]  # a layer has its settings from there
+        hidden = not (edited or alike) and bool(behind)
+        own = weight * (_NEXT_LINE if hidden else _UNEDITED if alike else 1)
         yield _Vote(own, line, at)
         for number, each in enumerate(behind):
             yield _Vote((weight if hidden else own * _NEXT_LINE) * 0.9**number, each, at)

@@ -46,7 +46,10 @@ class Pool:
     def __init__(self, values: Iterable[Value], tolerance: float) -> None:
         self._tolerance = tolerance
         self._by_size: dict[int, dict[str, Value]] = defaultdict(dict)
+        self.shapes: dict[str, set[tuple[int, ...]]] = defaultdict(set)
+        """The shapes in which each content occurs, by its hash."""
         for value in values:
+            self.shapes[value.digest.hash].add(value.shape)
             self._by_size[value.size].setdefault(value.digest.hash, value)
         self._tables: dict[int, tuple[list[Value], Array]] = {}
         self._known: dict[tuple[str, int], Likeness] = {}

@@ -65,9 +65,36 @@ class _Finder:
         return spec
 
 
+class _Checkout:
+    """Under `explain --rev`, imports the project's modules from the checkout of that revision. An
+    editable install or an absolute path would lead back to the working tree."""
+
+    def __init__(self, project: str, checkout: str) -> None:
+        self._project, self._checkout = os.path.realpath(project) + os.sep, checkout
+
+    def _moved(self, path: str) -> str:
+        real = os.path.realpath(path)
+        moved = os.path.join(self._checkout, real[len(self._project) :])
+        tracked = os.path.exists(moved) and os.path.realpath(moved) != real
+        return moved if real.startswith(self._project) and tracked else path
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name.partition(".")[0] == "samerun":
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (f.find_spec(name, path, target) for f in later if hasattr(f, "find_spec"))
+        spec: Any = next(filter(None, specs), None)
+        if spec and spec.has_location and self._moved(spec.origin) != spec.origin:
+            return importlib.util.spec_from_file_location(name, self._moved(spec.origin))
+        return spec
+
+
 sys.path[:] = [path for path in sys.path if os.path.abspath(path) != _HERE]
 if _SETTINGS:
     sys.meta_path.insert(0, _Finder())
+if "SAMERUN_CHECKOUT" in os.environ:
+    _places = json.loads(os.environ["SAMERUN_CHECKOUT"])
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), _Checkout(*_places))
 _own = PathFinder.find_spec("sitecustomize")
 if _own is not None:  # the one that this file stands in front of
     _run(_own)

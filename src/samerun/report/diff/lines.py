@@ -1,5 +1,6 @@
 """The lines at fault, and what `explain` found on its way to them."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from samerun.comparison.result import Comparison
@@ -31,15 +32,21 @@ def source_lines(comparison: Comparison) -> Iterator[str]:
         for line in culprit.lines
     ]
     widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
-    shown = [f"{a:{widths[0]}}   {b:{widths[1]}}   {plain(c, 120)}".rstrip() for a, b, c in rows]
+
+    def shown(row: tuple[str, ...]) -> str:
+        return f"{row[0]:{widths[0]}}   {row[1]:{widths[1]}}   {plain(row[2], 120)}".rstrip()
+
     sides = [line.side for line in culprit.lines]
     first = [sides.index(side) for side in _SIDES if side in sides]
-    yield from (shown[at] for at in first)
+    yield from (shown(rows[at]) for at in first)
     if culprit.divergence is not None:
         yield from _what_happens(culprit.divergence)
-    if len(shown) > len(first):
+    if len(rows) > len(first):
         yield "Less likely:"
-        yield from (line for at, line in enumerate(shown) if at not in first)
+        rest = [row for at, row in enumerate(rows) if at not in first]
+        shared = Counter(row[1:] for row in rest)
+        merged = (("both", *row[1:]) if shared[row[1:]] > 1 else row for row in rest)
+        yield from map(shown, dict.fromkeys(merged))
 
 
 def _short(file: str) -> str:

@@ -153,7 +153,8 @@ class Operations(Listener):
         if schema is None or (operation := self._locate()) is None:
             return None
         name = schema.name.partition("::")[2].strip("_")
-        if name.startswith(_UNINITIALISED):
+        # Under a mode, torch itself detaches what a factory function has made.
+        if name.startswith(_UNINITIALISED) or (name == "detach" and not args[0].requires_grad):
             return None
         given = {**dict(zip((a.name for a in schema.arguments), args, strict=False)), **kwargs}
         writes = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]

@@ -10,6 +10,7 @@ from samerun.core.globs import Globs
 from samerun.core.protocols import Sink, Watcher, WatchOptions
 from samerun.watchers.torch import intercept
 from samerun.watchers.torch.calls import CallStream
+from samerun.watchers.torch.compile_alone import CompileAlone
 from samerun.watchers.torch.compiled import CompiledFunctions
 from samerun.watchers.torch.dither import Dither
 from samerun.watchers.torch.draws import Draws
@@ -38,6 +39,8 @@ class TorchWatcher(Watcher):
             stream.add(Widen(undo))
         if options.widen and options.replay is not None:
             stream.add(ReplayedWeights(options.replay))
+        if options.compile_inside is not None:
+            stream.add(CompileAlone(options.compile_inside, undo))
         self._operations = None
         if options.ops:
             self._operations = Operations(sink, stream, Globs(options.ops), undo)
