@@ -31,7 +31,19 @@ def samerun(context: click.Context) -> int:
     return 2
 
 
-for _command in (explain, record, diff, health, precision, report, check, show, isolate, component, across):
+for _command in (
+    explain,
+    record,
+    diff,
+    health,
+    precision,
+    report,
+    check,
+    show,
+    isolate,
+    component,
+    across,
+):
     samerun.add_command(_command)
 
 
