@@ -32,6 +32,9 @@ def tolerance_options(command: F) -> F:
             click.option(
                 "--noise", multiple=True, metavar="RUN", help="A dithered rerun of the reference."
             ),
+            click.option(
+                "--rename", metavar="FILE", help="Map the candidate's names to the reference's."
+            ),
         ]
     ):
         command = option(command)
@@ -42,7 +45,8 @@ def tolerance_options(command: F) -> F:
 @click.argument("reference")
 @click.argument("candidate", required=False)
 @tolerance_options
-@click.option("--rename", metavar="FILE", help="Map the candidate's names to the reference's.")
+@click.option("--align", is_flag=True, help="Pair by value, where names or batches differ.")
+@click.option("--save-alignment", "saved", metavar="FILE", help="Align, and write what was paired.")
 @click.option("--verify", is_flag=True, help="Check every stored tensor against its hash first.")
 @click.option("--first", is_flag=True, help="Stop at the first difference.")
 @click.option("--across-ranks", is_flag=True, help="Compare the weights of one run's replicas.")
@@ -61,6 +65,7 @@ def diff(
     as_json: bool,
     markdown: bool,
     page: str | None,
+    saved: str | None,
     **options: Any,
 ) -> int:
     """Compare two runs or files. Exit with 0 if the same, 1 if not, 2 if it cannot tell."""
@@ -75,22 +80,28 @@ def diff(
         raise click.UsageError("--json and --markdown both print the result; give one of them")
     if across_ranks == (candidate is not None):
         raise click.UsageError("name two runs to compare, or one with --across-ranks")
-    if across_ranks and (options["rename"] or options["gather"] or options["noise"]):
+    options["align"] |= saved is not None
+    for_two = ("rename", "gather", "noise", "align")
+    if across_ranks and any(options[name] for name in for_two):
         raise click.UsageError(
-            "--rename, --gather and --noise are for two runs, not for --across-ranks"
+            "--align, --rename, --gather and --noise are for two runs, not for --across-ranks"
         )
     Tolerance(options["exact"], options["rtol"], options["atol"])
-    if page is not None:
-        check_target(Path(page))
+    for target in filter(None, (page, saved)):
+        check_target(Path(target))
     with progress_bar("Comparing") as progress, warnings_as_lines():
         if candidate is not None:
             comparison = compare(reference, candidate, progress=progress, **options)
             comparison = with_shared_faults(comparison)
         else:
-            del options["exact"], options["rename"], options["gather"], options["noise"]
+            options = {k: v for k, v in options.items() if k not in ("exact", *for_two)}
             if options.pop("verify"):
                 verify_run(open_run(reference))
             comparison = compare_ranks(reference, progress=progress, **options)
+    if saved is not None and comparison.alignment is not None:
+        from samerun.comparison.align.content.saved import write_alignment
+
+        write_alignment(comparison.alignment, Path(saved))
     if page is not None:  # first, since the reader of a pipe may stop early
         write_report(comparison, Path(page), ".html")
     if markdown:

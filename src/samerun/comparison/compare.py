@@ -9,6 +9,7 @@ from functools import partial
 from typing import Literal
 
 from samerun.comparison.align.alignment import Alignment
+from samerun.comparison.align.choice import pairing_for
 from samerun.comparison.align.rename import Renames
 from samerun.comparison.align.steps import Replicas, StepPairing
 from samerun.comparison.noise_check import noise_flaw
@@ -41,6 +42,7 @@ def compare(
     address: str | None = None,
     noise: RunLike | Iterable[RunLike] = (),
     verify: bool = False,
+    align: bool = False,
 ) -> Comparison:
     """Say whether two runs are the same and, if not, where they first differ.
 
@@ -54,7 +56,7 @@ def compare(
             tolerance. A missing one is 0.
         ignore: Globs on the names of entries to leave out.
         rename: A dict, or a YAML or JSON file, that maps the candidate's name prefixes to the
-            reference's. `*` stands for one part.
+            reference's. `*` stands for one part. Or a file that `--save-alignment` wrote.
         progress: Called from time to time with the share of the work that is done.
         first: Stop at the first difference.
         gather: Compare each run's ranks as one process. Sharded runs of unequal world sizes
@@ -65,6 +67,8 @@ def compare(
         noise: One or more reruns of the reference, recorded with `dither`. An error within a few
             times their distance from the reference counts as rounding.
         verify: First check every stored tensor against its hash.
+        align: Pair weights, tensors, samples and steps by their values, for runs whose names,
+            layouts or batches differ.
 
     Example:
         >>> for path, loss in [("runs/a", 0.25), ("runs/b", 0.5)]:
@@ -76,7 +80,7 @@ def compare(
         'close'
     """
     rule, ignored = Tolerance(exact, rtol, atol), Globs(ignore)
-    pairing = StepPairing(reference, candidate, rename, gather)
+    pairing = pairing_for(reference, candidate, rename, gather, align)
     for run in pairing.runs if verify else ():
         verify_run(run)
     refuse_dithered(pairing.runs)

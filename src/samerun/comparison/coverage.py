@@ -19,6 +19,8 @@ UNOBSERVED = {
 def not_covered(comparison: Comparison, runs: dict[str, Run], watched: bool) -> Iterator[str]:
     """Yield what the recordings or the options left out. `watched` says if a model took part."""
     yield from _of_recordings(runs, watched)
+    if comparison.alignment and comparison.verdict == "different":
+        yield from comparison.alignment.doubts
     if comparison.ignore:
         yield f"Ignored: {plain(shlex.join(comparison.ignore))}"
     if comparison.later_steps:

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
+from samerun.comparison.align.choice import pairing_for
 from samerun.comparison.align.entries import identity
 from samerun.comparison.align.steps import Replicas, StepPairing
 from samerun.comparison.measure.pair import is_identical
@@ -31,11 +32,12 @@ class Inspection:
             self._pairing = (
                 Replicas(comparison.reference)
                 if comparison.across_ranks
-                else StepPairing(
+                else pairing_for(
                     comparison.reference,
                     comparison.candidate,
                     comparison.rename,
                     comparison.gathered,
+                    comparison.alignment is not None,
                 )
             )
         except (SamerunError, OSError):

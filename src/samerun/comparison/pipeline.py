@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from samerun.comparison.align.alignment import Alignment
-from samerun.comparison.align.rename import suggest_renames
 from samerun.comparison.align.steps import StepPairing
+from samerun.comparison.align.suggestions import suggest_renames
 from samerun.comparison.blame.culprit import Blame, Lead
 from samerun.comparison.blame.evidence import with_compiler, with_lines
 from samerun.comparison.blame.hints import find_hint
@@ -111,7 +111,7 @@ class Pipeline:
             for seen, side in zip(self._unobserved, aligned[1:3], strict=True):
                 seen.update(dict.fromkeys(side.unobserved))
             self._mixed = self._mixed or any(map(_crosses_precision, pairs))
-            if self._renames is None:
+            if self._renames is None and not aligned.by_content:
                 lone = [
                     [p.entry for p in pairs if p.status == s and p.entry.kind not in TRAINING_KINDS]
                     for s in ("missing", "extra")
@@ -160,7 +160,10 @@ class Pipeline:
             counts["identical"] = self._blame.training["identical"]
         if self._close_training and not self._findings:
             counts["close"], self._findings = 1, [self._close_training]
-        verdict: Verdict = "close" if counts["close"] else "identical"
+        aligned = pairing.correspondence()
+        by_content = bool(aligned and aligned.by_content)
+        unpaired |= bool(aligned and aligned.doubts)
+        verdict: Verdict = "close" if counts["close"] or by_content else "identical"
         if any(counts[status] for status in DIFFERENCES):
             verdict = "different"
         elif unpaired or unseen or counts["unchecked"] or cut_short or not any(counts.values()):
@@ -201,11 +204,25 @@ class Pipeline:
             stopped=self.stopped,
             horizon=self._horizon() if verdict == "inconclusive" else None,
             noise=tuple(str(run.path) for run in self._noise.runs),
+            alignment=aligned,
+            suggests_align=aligned is None and not pairing.across_ranks and self._pairs_little(),
             children=max(reference.children, candidate.children, key=len),
         )
         left_out = [s for policy in self._policies.values() for s in policy.left_out]
-        sentences = [*not_covered(comparison, reasons, self._watched), *left_out]
+        sentences = [*not_covered(comparison, reasons, self._watched), *pairing.left_out, *left_out]
         return replace(with_compiler(comparison), not_covered=list(dict.fromkeys(sentences)))
+
+    def _pairs_little(self) -> bool:
+        """Whether the runs look like other programs, and not like twins with a fault."""
+        counts, first = self._blame.counts, next(iter(self._findings), None)
+        shapes = [found for found in self._findings if found.reason == "shape"]
+        unpaired = counts["missing"] + counts["extra"] + len(shapes)
+        # Another batch, or a run that starts from other weights and counts its steps anew.
+        other_batch = any(found.kind == "input" and not found.module for found in shapes[:1])
+        shorter = any(found.reason == "no_step" for found in self._findings[-1:])
+        resumed = shorter and first is not None and first.reason != "no_step" and not first.step
+        stepless = sum(found.reason == "no_step" for found in self._findings)
+        return other_batch or resumed or unpaired - stepless > (sum(counts.values()) - stepless) / 4
 
     def _horizon(self) -> Horizon | None:
         parted = {id(p.parted.finding): p.parted for p in self._policies.values() if p.parted}

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from samerun.comparison.correspondence import Correspondence
 from samerun.core import views
 from samerun.core.entry import Kind
 from samerun.core.inquiry import Inquiry
@@ -37,7 +38,7 @@ Reason = Literal[
 Measure = Literal["whole", "row", "element", "scale", "row_scale", "update"]
 CulpritReason = Literal[
     "settings", "gradient", "state", "rule", "outside", "loss", "recompute", "random", "overflow",
-    "tie", "compiler",
+    "tie", "compiler", "permuted",
 ]  # fmt: skip
 Value = bool | int | float | str | None
 
@@ -148,6 +149,8 @@ class Culprit:
     """Whether the module's code drew random numbers, in the reference and in the candidate."""
     lines: tuple[SourceLine, ...] = ()
     divergence: Divergence | None = None
+    candidate_module: str | None = None
+    """The candidate's name for the module. None where the candidate only logs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,10 +171,12 @@ class Region:
 
 @dataclass(frozen=True, slots=True)
 class Hint:
-    """The candidate's tensor matches once its axes are permuted, or it is divided by `factor`."""
+    """The candidate's tensor matches once its axes are permuted, it is divided by `factor`, or
+    its slices along the axis `shuffled` are put in another order."""
 
     axes: tuple[int, ...] | None = None
     factor: float | None = None
+    shuffled: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -254,6 +259,10 @@ class Comparison:
     """The ranks that stand for child processes."""
     causes: tuple[str, ...] = ()
     """From `samerun check`: what it has confirmed to make the program differ from itself."""
+    alignment: Correspondence | None = field(default=None, repr=False)
+    """With `align`: what was paired, and how."""
+    suggests_align: bool = False
+    """Whether a plain comparison paired so little that the runs seem not to be twins."""
     commit: str | None = None
     """From `explain` with `bisect`: the first commit that changes more than rounding."""
     inquiry: Inquiry | None = field(default=None, repr=False)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from samerun.adapters.ranks import Job
 from samerun.comparison.align.entries import identity
+from samerun.comparison.align.rename import RenamedRun, Renames, is_alignment, read_renames
 from samerun.comparison.align.steps import StepPairing
 from samerun.comparison.compare import compare_steps, open_noise_runs, refuse_dithered
 from samerun.comparison.measure.pair import measure
@@ -41,11 +42,16 @@ class LiveCheck:
         atol: float | None = None,
         ignore: Iterable[str] | str = (),
         noise: RunLike | Iterable[RunLike] = (),
+        rename: Renames | None = None,
     ) -> None:
         if path.resolve() in (reference.resolve(), *reference.resolve().parents):
             raise UsageError(f"{path} cannot be both the reference and the new run")
         self._rule, self._ignore = Tolerance(exact, rtol, atol), Globs(ignore)
         self._reference, self._path = Counterpart(reference, job), path.absolute()
+        self._rename = read_renames(rename)
+        if is_alignment(self._rename):
+            raise UsageError("an alignment needs whole runs: record this one, and then diff them")
+        self._renamed = RenamedRun(self._reference, self._rename).entry
         refuse_dithered([self._reference])
         reruns = open_noise_runs(self._reference.run, noise, self._rule, self._ignore)
         self._noise = [Counterpart(run.path, job) for run in reruns]
@@ -69,6 +75,8 @@ class LiveCheck:
         """Whether an entry looks like the first difference."""
         if step != self._step:
             self._load(step)
+        entry = entry if array is None else with_array(entry, array)
+        entry = self._renamed(entry) if self._rename else entry
         reference = self._waiting.pop(identity(entry), None)
         if reference is None:
             self._unexpected.add(identity(entry))
@@ -76,9 +84,8 @@ class LiveCheck:
         skip = entry.name in self._ignore or identity(entry)[:3] in self._excused
         if skip or self.mismatch or self._blind_spots.reason(reference) == "not_called":
             return False
-        candidate = entry if array is None else with_array(entry, array)
-        measured = measure(reference, candidate, self._rule.bounds)
-        found = decide(reference, candidate, measured, self._rule)
+        measured = measure(reference, entry, self._rule.bounds)
+        found = decide(reference, entry, measured, self._rule)
         # Beside rounding, a gradient or an update can be judged only once its step is whole.
         waits = entry.kind in TRAINING_KINDS or (self._inexact and entry.kind in GRADIENT_KINDS)
         self._inexact |= found is not None
@@ -100,7 +107,7 @@ class LiveCheck:
         ):
             return
         self._harmless |= lonely
-        pairing = StepPairing(self._reference, self._so_far())
+        pairing = StepPairing(self._reference, self._so_far(), self._rename)
         self._pipeline = self._pipeline or Pipeline(
             pairing, self._rule, self._ignore, False, self._noise
         )
@@ -131,11 +138,13 @@ class LiveCheck:
         return candidate
 
     def _compare(self, steps: range | None) -> Comparison:
-        pairing = StepPairing(self._reference, self._so_far())
+        pairing = StepPairing(self._reference, self._so_far(), self._rename)
         if steps is None and self._alone and self._reference.run.world_size == 1:
-            pairing = StepPairing(self._reference.run, self._path)  # with their child processes
+            pairing = StepPairing(self._reference.run, self._path, self._rename)  # with children
         elif steps is None:
-            pairing = StepPairing(self._reference, RunFolder(self._path, only=self._rank))
+            pairing = StepPairing(
+                self._reference, RunFolder(self._path, only=self._rank), self._rename
+            )
         return compare_steps(pairing, self._rule, self._ignore, steps=steps, noise=self._noise)
 
     def _raise_if_different(self, comparison: Comparison) -> None:

@@ -72,7 +72,7 @@ def record(
         replay: Overwrite each module's inputs, outputs and gradients with this run's, once they
             have been recorded, so that a diff judges each module on its own error.
         against: Compare with this run while recording, and raise `Mismatch` at the first
-            difference. `exact`, `rtol`, `atol`, `ignore` and `noise` then mean what they do in
+            difference. `exact`, `rtol`, `atol`, `ignore`, `noise` and `rename` are then as in
             `compare`.
         per_rank: Where `RANK` and `WORLD_SIZE` are set, record this rank's part of the job's run.
             With False, the run is this process's alone.

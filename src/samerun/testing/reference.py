@@ -19,6 +19,7 @@ from samerun.storage.new_run import check_vacant
 from samerun.storage.opening import load
 
 FOLDER = "__samerun__"
+_OF_COMPARE = ("exact", "rtol", "atol", "ignore", "noise", "rename", "align")
 _HINT = "run pytest with --samerun-update"
 
 
@@ -36,9 +37,7 @@ class ReferenceCheck(ExitStack):
     def __init__(self, test_file: Path, name: str, update: bool, options: dict[str, Any]) -> None:
         super().__init__()
         self._reference, self._update = reference_path(test_file, name), update
-        self._tolerance = {
-            k: options.pop(k) for k in ("exact", "rtol", "atol", "ignore", "noise") if k in options
-        }
+        self._tolerance = {k: options.pop(k) for k in _OF_COMPARE if k in options}
         self._noise = self._reference.with_name(f"{self._reference.name}.noise")
         self._dithered = bool(options.get("dither"))
         if self._noise.exists() and not self._tolerance.keys() & {"exact", "rtol", "atol"}:
@@ -69,7 +68,8 @@ class ReferenceCheck(ExitStack):
 
     def _store(self) -> str | None:
         run = load(self.recording.path)
-        itself = compare(run, run, **{**self._tolerance, "noise": ()})
+        rule = {k: v for k, v in self._tolerance.items() if k not in ("noise", "rename", "align")}
+        itself = compare(run, run, **rule)
         if itself.exit_status:
             return f"this run could never match, so it was not stored.\n{itself}"
         self._copy_to(self._reference)

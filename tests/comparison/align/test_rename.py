@@ -39,9 +39,13 @@ def test_the_suggested_rename_pairs_everything(watched, level):
 
 
 def test_no_name_in_common_suggests_a_rename(logged):
-    result = samerun.compare(logged({"a": rng.random(3)}), logged({"b": rng.random(3)}))
+    array = rng.normal(size=30)
+    result = samerun.compare(logged({"a": array}), logged({"b": array + 1e-7}))
+    unrelated = samerun.compare(result.reference, logged({"b": rng.normal(size=30)}))
 
     assert (result.verdict, result.suggested_rename) == ("different", {"x.b": "x.a"})
+    assert unrelated.suggested_rename == {}
+    assert unrelated.suggests_align and "--align" in str(unrelated)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ from samerun.core.run import Step
 
 RESCALED = "*"
 """Marks the hash of a tensor that has been multiplied by a number, and so has other bytes."""
+REBUILT = "-"
+"""Stands for the file of a tensor that has been put together from others."""
 
 
 class Match(NamedTuple):
@@ -30,6 +32,8 @@ class Pair(Struct, frozen=True, gc=False):
     """It was left out by the user, and only tells how much error it passes on."""
     rescaled: float = 1.0
     """What the candidate's gradient was multiplied by, to have the reference's loss scale."""
+    ported: bool = False
+    """Other code made the candidate's tensor. With one side only: it has no counterpart."""
 
 
 class Alignment(NamedTuple):
@@ -41,6 +45,7 @@ class Alignment(NamedTuple):
     pairs: list[Pair]
     left_out: tuple[str, ...] = ()
     """Sentences on what was not paired, and is no difference."""
+    by_content: bool = False
 
 
 def content_of(reference: Entry, candidate: Entry) -> object:

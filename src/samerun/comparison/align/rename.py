@@ -1,10 +1,8 @@
-"""Giving the candidate's entries the reference's names and axes, and suggesting how."""
+"""Giving the candidate's entries the reference's names and axes."""
 
 from __future__ import annotations
 
-import difflib
 import os
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
@@ -21,7 +19,8 @@ from samerun.storage.in_memory import with_array, with_digest
 
 Renames = Mapping[str, Any] | str | os.PathLike[str]
 
-_SUGGESTED_FROM = 2000
+MARK = "samerun_alignment"
+"""The key that tells an alignment file from a file of renames."""
 
 
 class _Rule(NamedTuple):
@@ -47,11 +46,18 @@ def read_renames(renames: Renames | None) -> dict[str, Any]:
         renames = read_foreign_json(path) if is_json else read_yaml(path)[0]
         if not isinstance(renames, Mapping):
             raise FormatError(f"{path} must map the candidate's names to the reference's")
+    if renames and is_alignment(renames):
+        return dict(renames)
     _rules(renames or {})
     return {
         str(source): dict(value) if isinstance(value, Mapping) else value
         for source, value in (renames or {}).items()
     }
+
+
+def is_alignment(renames: Mapping[str, Any]) -> bool:
+    """Whether what was given to `rename` is the contents of an alignment file."""
+    return MARK in renames
 
 
 def _rules(renames: Mapping[str, Any]) -> list[_Rule]:
@@ -102,7 +108,7 @@ class RenamedRun(RunView):
         origins: dict[object, str] = {}
         entries = []
         for entry in contents.entries:
-            entries.append(renamed := self._entry(entry))
+            entries.append(renamed := self.entry(entry))
             if (other := origins.setdefault(identity(renamed), entry.name)) != entry.name:
                 raise UsageError(f"the rename maps both {other} and {entry.name} to {renamed.name}")
         unobserved = [
@@ -118,7 +124,8 @@ class RenamedRun(RunView):
                 return ".".join(head + parts[len(rule.source) :])
         return name
 
-    def _entry(self, entry: Entry) -> Entry:
+    def entry(self, entry: Entry) -> Entry:
+        """Return an entry with the reference's names and axes."""
         paths = {
             field: self._renamed(path)
             for field in ("name", "module", "caller")
@@ -149,60 +156,3 @@ class RenamedRun(RunView):
             renamed = structs.replace(renamed, shard=placed)
         permuted = with_array(renamed, entry.source.view(entry).transpose(axes), digest=None)
         return permuted if entry.digest is None else with_digest(permuted)
-
-
-def suggest_renames(missing: list[Entry], extra: list[Entry]) -> dict[str, str]:
-    """Match what is on one side only by hash, and then by shape and order; return prefix rules."""
-    ours, theirs = missing[:_SUGGESTED_FROM], extra[:_SUGGESTED_FROM]
-    votes: Counter[tuple[str, str]] = Counter()
-    hashes = {e.digest.hash for e in ours if e.digest} & {e.digest.hash for e in theirs if e.digest}
-
-    def trait(entry: Entry) -> tuple[object, ...]:
-        known = entry.digest is not None and entry.digest.hash in hashes
-        return entry.kind, entry.digest.hash if known and entry.digest else tuple(
-            sorted(entry.shape)
-        )
-
-    matcher = difflib.SequenceMatcher(
-        None, [*map(trait, ours)], [*map(trait, theirs)], autojunk=False
-    )
-    for first, second, length in matcher.get_matching_blocks():
-        for reference, candidate in zip(
-            ours[first : first + length], theirs[second:], strict=False
-        ):
-            # An argument's name is no part of its module's path.
-            by_module = reference.kind in ("input", "input_gradient")
-            names = [(e.module or "") if by_module else e.name for e in (candidate, reference)]
-            source, target = (name.split(".") for name in names)
-            while min(len(source), len(target)) > 1 and source[-1] == target[-1]:
-                del source[-1], target[-1]
-            if source != target and all(names):
-                votes[".".join(source), ".".join(target)] += 1
-    rules: dict[str, str] = {}
-    for (source_name, target_name), _ in votes.most_common():
-        if target_name not in rules.values():
-            rules.setdefault(source_name, target_name)
-    return _with_stars(rules)
-
-
-def _with_stars(rules: dict[str, str]) -> dict[str, str]:
-    """Fold rules that differ only in layer numbers, which are the same on both sides."""
-    folded: dict[str, list[tuple[str, str, str]]] = {}
-    for source, target in rules.items():
-        numbers = [
-            [part for part in name.split(".") if part.isdecimal()] for name in (source, target)
-        ]
-        starred = [
-            ".".join("*" if part.isdecimal() else part for part in name.split("."))
-            for name in (source, target)
-        ]
-        folded.setdefault(starred[0], []).append(
-            (starred[1] if numbers[0] == numbers[1] else "", source, target)
-        )
-    result: dict[str, str] = {}
-    for pattern, group in folded.items():
-        alike = len(group) > 1 and group[0][0] and len({general for general, _, _ in group}) == 1
-        result |= (
-            {pattern: group[0][0]} if alike else {source: target for _, source, target in group}
-        )
-    return dict(sorted(result.items()))

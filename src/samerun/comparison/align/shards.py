@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 from msgspec import structs
 
+from samerun.comparison.align.alignment import REBUILT
 from samerun.comparison.align.entries import Identity, identity
 from samerun.core import dtypes
 from samerun.core.digest import summarise
@@ -82,7 +83,7 @@ def combined(
         shape=shape,
         shard=None,
         digest=digest,
-        file="-",
+        file=REBUILT,
         inline=None,
         source=ArraySource(make, sketch),
     )

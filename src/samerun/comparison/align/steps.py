@@ -1,7 +1,7 @@
 """Which step of which rank is compared with which."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 from operator import attrgetter
@@ -18,6 +18,7 @@ from samerun.comparison.align.rename import RenamedRun, Renames, read_renames
 from samerun.comparison.align.shards import content, made_whole, place
 from samerun.comparison.align.stopped import over_common_steps
 from samerun.comparison.align.training import align_training
+from samerun.comparison.correspondence import Correspondence
 from samerun.core.entry import Entry
 from samerun.core.globs import Globs
 from samerun.core.run import Run, Step
@@ -28,6 +29,8 @@ class StepPairing:
     """Two runs side by side. Steps pair by number, and so do ranks, unless they are gathered."""
 
     across_ranks = False
+    left_out: Sequence[str] = ()
+    """Sentences on steps that are not compared."""
 
     def __init__(
         self,
@@ -58,6 +61,10 @@ class StepPairing:
         aligned = align_by_name(Match(rank, reference, candidate), ignore)
         return align_training(aligned, self.runs[0].never_called + self.runs[1].never_called)
 
+    def correspondence(self) -> Correspondence | None:
+        """Return what has been paired by content, which here is nothing."""
+        return None
+
     def stretches(self, step: int) -> Iterator[list[Match]]:
         """Yield one of `steps`: whole or, if it is very long, a stretch at a time."""
         if self.gathered or self.across_ranks or any(run.sharded or run.flat for run in self.runs):
@@ -78,7 +85,7 @@ class StepPairing:
             return gather(
                 *(
                     {
-                        r: _read(run, r, step)
+                        r: read_step(run, r, step)
                         for r in {0: 0, **run.steps, **run.cut_short}
                         if r not in run.children
                     }
@@ -86,7 +93,7 @@ class StepPairing:
                 )
             )
         ranks = self._ranks(step)
-        ours, theirs = ({rank: _read(run, rank, step) for rank in ranks} for run in self.runs)
+        ours, theirs = ({rank: read_step(run, rank, step) for rank in ranks} for run in self.runs)
         if any(run.sharded or run.flat for run in self.runs):
             places = [
                 {(rank, identity(e)): place(e) for rank in ranks for e in side[rank].entries}
@@ -111,7 +118,7 @@ class Replicas(StepPairing):
         holders: dict[object, list[Entry]] = defaultdict(list)
         ranks = [rank for rank in run.steps if rank not in run.children]
         for rank in ranks:
-            for entry in _read(run, rank, step).entries:
+            for entry in read_step(run, rank, step).entries:
                 # The last step's update shows in no later step.
                 last = entry.kind == "update" and step == self.steps[-1]
                 if (entry.kind == "parameter" or last) and not entry.buffer:
@@ -144,7 +151,7 @@ def _stretches(runs: tuple[Run, Run], rank: int, step: int) -> Iterator[Match]:
     readers = [
         run.read_stretches(rank, step)
         if run.has_step(rank, step)
-        else iter([_read(run, rank, step)])
+        else iter([read_step(run, rank, step)])
         for run in runs
     ]
     latest = [next(reader) for reader in readers]
@@ -178,7 +185,7 @@ def _stretches(runs: tuple[Run, Run], rank: int, step: int) -> Iterator[Match]:
         yield Match(rank, *sides)
 
 
-def _read(run: Run, rank: int, step: int) -> Step:
+def read_step(run: Run, rank: int, step: int) -> Step:
     """Read a step. One that the rank lacks is empty, and unfinished if the rank was cut short."""
     if run.has_step(rank, step):
         return run.read_step(rank, step)

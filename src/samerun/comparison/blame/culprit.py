@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from samerun.comparison.blame.hints import shuffled_axis
 from samerun.comparison.policy.outcome import Outcome
 from samerun.comparison.policy.updates import other_settings
 from samerun.comparison.result import DIFFERENCES, STATUSES, Cause, Culprit, CulpritReason
@@ -142,12 +143,14 @@ class Blame:
             reason = "overflow"
         elif cause == "forward" and r and c and r != c:
             reason = "random"
+        elif cause == "parameter" and reason is None and shuffled_axis(pair) is not None:
+            reason = "permuted"
         types = {p.entry.module: p.entry.module_type for p in own}
         # An update shows in the step after the one that made it.
         step = entry.step + (cause == "update" and entry.kind != "parameter")
         return Culprit(
             step, entry.rank, model, module, cause, types.get(module), found, _worst(inputs),
-            _worst(weights), reason, (bool(r), bool(c)),
+            _worst(weights), reason, (bool(r), bool(c)), candidate_module=_other_name(pair, module),
         )  # fmt: skip
 
     def _locate(
@@ -193,6 +196,16 @@ class Blame:
         elif kind == "parameter_gradient":
             module = _nearest_observed(module, own)
         return module, "forward" if kind in ("input", "output") else "backward", None
+
+
+def _other_name(pair: Outcome, module: str) -> str | None:
+    """Return the candidate's module whose code made its side of the pair."""
+    r, c = pair.reference, pair.candidate
+    if r is None or c is None or (r.kind, r.module, r.caller) == (c.kind, c.module, c.caller):
+        return module
+    if c.kind in ("input", "gradient"):
+        return c.module if c.caller is None else c.caller
+    return c.module
 
 
 def _trained_model(pairs: list[Outcome], pair: Outcome) -> str | None:

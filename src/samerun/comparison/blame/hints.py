@@ -1,15 +1,18 @@
 """Whether two tensors that differ would match after a permutation or a constant factor."""
 
 import itertools
+import math
 
 import numpy as np
 
+from samerun.comparison.align.content.layouts import Layout, row_hashes
 from samerun.comparison.measure import kernel
 from samerun.comparison.measure.errors import Bounds
 from samerun.comparison.policy.limits import default_limit, precision_of
 from samerun.comparison.policy.outcome import Outcome
 from samerun.comparison.result import Hint
 from samerun.core.dtypes import Array, family
+from samerun.core.precision import coarser
 
 _MAX_ELEMENTS = 2**22
 _MAX_AXES = 5
@@ -22,6 +25,8 @@ def find_hint(pair: Outcome) -> Hint | None:
         return Hint(factor=found.scale)
     if pair.entry.kind == "optimizer_state":
         return None
+    if (axis := shuffled_axis(pair)) is not None:
+        return Hint(shuffled=axis)
     if not (
         reference and candidate and reference.full and candidate.full and pair.status == "different"
     ):
@@ -42,4 +47,22 @@ def find_hint(pair: Outcome) -> Hint | None:
     for axes in itertools.islice(itertools.permutations(range(c.ndim)), 1, None):
         if tuple(c.shape[axis] for axis in axes) == r.shape and matches(c.transpose(axes)):
             return Hint(axes=axes)
+    return None
+
+
+def shuffled_axis(pair: Outcome) -> int | None:
+    """Return the axis along which the candidate has the reference's slices in another order."""
+    r, c = pair.reference, pair.candidate
+    if not (r and c and r.full and c.full and r.dtype and c.dtype) or pair.status != "different":
+        return None
+    if r.shape != c.shape or not r.size or {family(r.dtype), family(c.dtype)} != {"float"}:
+        return None
+    if r.digest and c.digest and not math.isclose(r.digest.norm, c.digest.norm, rel_tol=0.01):
+        return None
+    dtype = coarser(r.dtype, c.dtype)
+    for axis in range(len(r.shape)):
+        layout = Layout((axis, *(n for n in range(len(r.shape)) if n != axis)), 1)
+        one, other = (row_hashes(layout.table(e.source.view(e)), dtype) for e in (r, c))
+        if (one != other).any() and np.array_equal(np.sort(one), np.sort(other)):
+            return axis
     return None

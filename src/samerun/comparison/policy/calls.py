@@ -111,6 +111,21 @@ class CallLimits:
             limit = limit._replace(scale=limit.scale + added / LIMITS.gain)
         return Context(limit, given._replace(unit=unit), code, code.kinked or self._facts.early)
 
+    def of_unseen(self, entry: Entry) -> tuple[Error, float]:
+        """Return the error that a tensor with no counterpart may carry, and its code's rounding."""
+        code, module, given = self._sources.maker(entry)
+        unit = max(unit_roundoff(own_precision(entry, entry)), given.unit)
+        if not unit_roundoff(entry.dtype):
+            return NONE, 0.0
+        if entry.kind in ("output", "input_gradient") and not code.has_children:
+            given |= self._sources.weights_of(module) if module else NONE
+            own = added_by_call(entry.kind, unit, LIMITS.roundings) / LIMITS.gain
+            most = max(default_limit(entry.computed_in, entry.kind), LIMITS.unseen) / LIMITS.gain
+            adds = own, own, (LIMITS.scale_sums * sum_roundoff(unit) + unit) / LIMITS.gain
+            grown = (min(math.hypot(a, b), max(a, most)) for a, b in zip(given, adds, strict=False))
+            given = Error(*grown)
+        return given._replace(unit=unit), unit
+
     def of_weight_gradient(self, pair: Pair, r: Entry, c: Entry, summed: Error) -> Context:
         """Return the context of a weight's gradient. `summed` is the error that it adds to."""
         given, users = self._sources.of_weight_gradient(r)
@@ -183,7 +198,8 @@ class CallLimits:
         self, pair: Pair, r: Entry, c: Entry, unit: float, module: Module | None, parent: bool
     ) -> float:
         hidden = self._sources.hidden[module] if module else 0
-        roundings = LIMITS.parent_roundings if parent or hidden else LIMITS.roundings
+        ported = pair.ported and r.module_type != (pair.candidate or r).module_type
+        roundings = LIMITS.parent_roundings if parent or hidden or ported else LIMITS.roundings
         added = added_by_call(r.kind, unit, roundings)
         if hidden > 1 or self._facts.filtered or r.extended:  # any number of calls, seen as one
             most = default_limit(precision_of(r, c), r.kind)

@@ -25,6 +25,7 @@ class Limits:
     gradient_sums = 5  # times as many for a gradient, whose terms cancel
     weight_gradient_sums = 9  # and for a weight's, which is a sum over the whole batch
     number_roundings = 8  # of float32, for a Python float that was logged beside a model
+    unseen = 2e-4  # what any number of float32 calls with no counterpart may add together
     row = 2  # the worst of many rows strays this much further than the whole
     # What a call may make of the error that it was given.
     gain = 4

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from samerun.comparison.align.alignment import REBUILT
 from samerun.comparison.align.entries import Identity, identity
 from samerun.comparison.measure.errors import Bounds
 from samerun.comparison.measure.measurement import Figures
@@ -21,6 +22,8 @@ class NoiseRuns:
 
     def distances(self, r: Entry, c: Entry) -> list[tuple[Figures, Figures]]:
         """Return each noise run's distance from the reference's entry and from the candidate's."""
+        if r.file == REBUILT:  # the noise run's tensor has other rows
+            return []
         if self._loaded != (r.rank, r.step):
             self._loaded = r.rank, r.step
             steps = (n.read_step(r.rank, r.step) for n in self.runs if n.has_step(r.rank, r.step))

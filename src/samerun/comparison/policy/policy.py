@@ -75,6 +75,9 @@ class Policy:
         found: Finding | None
         for at, pair in enumerate(pairs):
             r, c, kind = pair.reference, pair.candidate, pair.entry.kind
+            if c is None and pair.ported:
+                self._sources.passed(pair, *self._calls.of_unseen(pair.entry))
+                continue
             if r is None or c is None:
                 found = self._unpaired(pair, aligned)
             elif kind == "parameter":

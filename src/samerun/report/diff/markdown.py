@@ -63,6 +63,9 @@ def _blocks(summary: Summary) -> Iterator[str]:
         rows = [[f.where, _code(f.name), f.status, _code(f.difference)] for f in summary.findings]
         yield _table(["Step", "Entry", "Status", "How"], rows)
         yield "</details>"
+    if summary.aligned:
+        yield "**Aligned**"
+        yield _fence(summary.aligned)
     if summary.notes:
         yield _fence(summary.notes)
     if summary.not_covered:

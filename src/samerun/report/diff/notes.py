@@ -30,13 +30,19 @@ def notes(comparison: Comparison) -> Iterator[str]:
             else "--gather compares each as one process."
         )
         yield f"The reference has {count(one, 'rank')} and the candidate {other:,}. {how}"
-    if (
-        counts["missing"]
-        and counts["extra"]
-        and not counts["identical"] + counts["close"] + counts["different"]
-    ):
+    if comparison.suggests_align:
+        none = not counts["identical"] + counts["close"] + counts["different"]
         yield (
-            "The runs have no entry name in common. --rename FILE maps one's names to the other's."
+            "The runs have no entry name in common."
+            if none
+            else "The runs are not twins: much has another name or shape, and was not compared."
+        ) + " To pair them by value:"
+        yield _command(
+            "diff",
+            comparison.reference,
+            comparison.candidate,
+            "--align",
+            *["--gather"] * comparison.gathered,
         )
     if rules := list(comparison.suggested_rename.items()):
         yield "Suggested --rename" + (" (--json has all of it):" if len(rules) > _SHOWN else ":")
@@ -59,8 +65,10 @@ def notes(comparison: Comparison) -> Iterator[str]:
         return
     if comparison.replayed:
         yield "This is a replay: each module is judged on the reference's inputs."
-    elif comparison.mixed_precision and not (
-        comparison.horizon and comparison.horizon.reason != "near_limit"
+    elif (
+        comparison.mixed_precision
+        and not comparison.alignment
+        and not (comparison.horizon and comparison.horizon.reason != "near_limit")
     ):
         yield ("Across dtypes rounding builds up. A replay judges each module without it:")
         program = comparison.commands.get("candidate", ("SCRIPT",))
@@ -78,6 +86,9 @@ def _to_settle(comparison: Comparison) -> Iterator[str]:
     if (horizon := comparison.horizon) is None or horizon.finding.estimated:
         return
     reference, candidate = comparison.reference, comparison.candidate
+    if comparison.alignment and horizon.reason != "near_limit":
+        yield "To settle it, compare the two programs in float32."
+        return
     if horizon.reason != "near_limit":
         if not comparison.replayed:
             program = comparison.commands.get("candidate", ("SCRIPT",))
@@ -95,7 +106,9 @@ def _to_settle(comparison: Comparison) -> Iterator[str]:
         "record", "-o", noise, *dither, *comparison.commands.get("reference", ("SCRIPT",))
     )
     options = (word for run in (*comparison.noise, noise) for word in ("--noise", run))
-    yield _command("diff", reference, candidate, *options)
+    yield _command(
+        "diff", reference, candidate, *options, *["--align"] * bool(comparison.alignment)
+    )
 
 
 def _command(*words: str) -> str:

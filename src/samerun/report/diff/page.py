@@ -17,6 +17,7 @@ from samerun.core.errors import SamerunError
 from samerun.core.text import count
 from samerun.report import charts
 from samerun.report.diff import pictures
+from samerun.report.diff.pairing import module_trees
 from samerun.report.diff.rows import View, choose_views, number, plotted, value_text
 from samerun.report.diff.summary import summarise
 from samerun.report.templating import render, script_json
@@ -71,6 +72,8 @@ def render_diff_page(comparison: Comparison) -> str:
         "diff.html",
         summary=summarise(comparison, 200, 2000),
         limited=bool(limits),
+        trees=module_trees(comparison),
+        blamed=comparison.culprit,
         culprit=comparison.culprit is not None,
         charts={name: charts.themed(chart.svg) for name, chart in drawn.items()},
         left_out=list(_left_out(comparison, inspection, views, looked_at)),

@@ -9,6 +9,7 @@ from samerun.comparison.result import DIFFERENCES, Comparison, Finding
 from samerun.core.text import plain
 from samerun.report.diff.lines import preface, source_lines
 from samerun.report.diff.notes import notes
+from samerun.report.diff.pairing import pairing
 from samerun.report.diff.text import explanation, faults, headline
 from samerun.report.setup_text import shown, source_diff
 from samerun.report.wording import difference, entry_name, is_ranked
@@ -63,6 +64,7 @@ class Summary:
     more_unobserved: int
     preface: list[str]
     lines: list[str]
+    aligned: list[str]
 
 
 def summarise(comparison: Comparison, rows: int, diff_lines: int) -> Summary:
@@ -100,6 +102,7 @@ def summarise(comparison: Comparison, rows: int, diff_lines: int) -> Summary:
         len(comparison.unobserved) - len(unobserved),
         preface=list(preface(comparison)),
         lines=list(source_lines(comparison)),
+        aligned=list(pairing(comparison)),
     )
 
 

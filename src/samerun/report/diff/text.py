@@ -9,6 +9,7 @@ from samerun.core.description import Setup
 from samerun.core.text import count, plain, short
 from samerun.report.diff.lines import preface, source_lines
 from samerun.report.diff.notes import notes
+from samerun.report.diff.pairing import pairing
 from samerun.report.health.precision import render_precision
 from samerun.report.health.text import render_health
 from samerun.report.setup_text import render_changes, render_setup
@@ -61,7 +62,7 @@ def render_text(result: Comparison | Health | Setup) -> str:
         return "\n".join(render_setup(result))
     if result.precision is not None:
         return render_precision(result)
-    sections = (preface, _answer, _why, faults, _others, _totals, notes, _not_covered)
+    sections = (preface, _answer, _why, faults, _others, _totals, _paired, notes, _not_covered)
     return "\n".join(line for section in sections for line in section(result))
 
 
@@ -69,6 +70,12 @@ def _why(comparison: Comparison) -> Iterator[str]:
     if comparison.setup:
         yield "Why, probably" if comparison.first else "The setup differs"
         yield from render_changes(comparison.setup)
+
+
+def _paired(comparison: Comparison) -> Iterator[str]:
+    if lines := list(pairing(comparison)):
+        yield "Aligned"
+        yield from (f"  {line}" for line in lines)
 
 
 def _not_covered(comparison: Comparison) -> Iterator[str]:
@@ -118,6 +125,8 @@ def headline(comparison: Comparison) -> str:
     if horizon := comparison.horizon:
         where = f"step {horizon.finding.step}, {entry_name(horizon.finding)}"
         return f"INCONCLUSIVE: cleared up to {where}"
+    if comparison.alignment and comparison.alignment.doubts:
+        return "INCONCLUSIVE: no difference found, but the runs could not be paired in full"
     if not counts["unchecked"] and total:
         return "INCONCLUSIVE: no difference found, but some of the work could not be seen"
     if not total:
@@ -142,6 +151,13 @@ def _answer(comparison: Comparison) -> Iterator[str]:
 def explanation(comparison: Comparison) -> Iterator[str]:
     """Yield the sentences that back up the headline."""
     lead, culprit = lead_of(comparison), comparison.culprit
+    doubts = comparison.alignment.doubts[:_SHOWN] if comparison.alignment else ()
+    if lead is None and doubts:
+        yield from doubts
+        return
+    if culprit and culprit.candidate_module not in (None, culprit.module):
+        other = plain(culprit.candidate_module or "the model itself", 90)
+        yield f"In the candidate, that is {other}."
     if lead is None:
         yield from _without_difference(comparison)
         return
@@ -149,7 +165,8 @@ def explanation(comparison: Comparison) -> Iterator[str]:
     if comparison.across_ranks:
         yield f"This replica's {entry_name(lead)} is not the others': {how}."
     else:
-        yield f"{_story(culprit)}: {how}." if culprit else f"{how[0].upper()}{how[1:]}."
+        compared = not comparison.suggests_align
+        yield f"{_story(culprit, compared)}: {how}." if culprit else f"{how[0].upper()}{how[1:]}."
     if lead.index is not None and lead.reference and lead.candidate:
         values = change(lead.reference.value, lead.candidate.value)
         yield f"Worst at {list(lead.index)}: {values}" if lead.index else f"Value: {values}"
@@ -157,6 +174,9 @@ def explanation(comparison: Comparison) -> Iterator[str]:
         yield where
     if (hint := comparison.hint) and hint.axes:
         yield f"It matches once its axes are permuted by {list(hint.axes)}, which --rename can do."
+    elif hint and hint.shuffled is not None:
+        what = {0: "rows", 1: "columns"}.get(hint.shuffled, f"slices along axis {hint.shuffled}")
+        yield f"It is permuted: it has the same {what} in another order."
     elif hint and hint.factor is not None:
         yield f"It is the reference times a constant factor, {_factor(hint.factor)}."
     if lead.kind == "value" and _is_float32_rounding(lead):
@@ -184,13 +204,13 @@ def explanation(comparison: Comparison) -> Iterator[str]:
         yield f"Earlier, at step {first.step}, {entry_name(first)}: {difference(first)}."
 
 
-def _story(culprit: Culprit) -> str:
+def _story(culprit: Culprit, compared: bool) -> str:
     found = culprit.finding
     name = entry_name(found)
     if found.reason == "padding":
         return f"Only padded positions differ. {name}"
     if culprit.cause == "structure":
-        return f"No number differs. {name}"
+        return f"No number differs. {name}" if compared else f"Little could be compared. {name}"
     if culprit.cause == "input":
         return f"It was given other data. {name}"
     if culprit.reason == "tie":

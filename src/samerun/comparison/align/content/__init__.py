@@ -1,0 +1,1 @@
+"""Pairing runs that are not twins, by what their tensors hold."""
