@@ -73,11 +73,13 @@ def test_each_cause_is_blamed_on_its_module(watched, fault, expected, level):
 
 def test_code_between_children_is_the_root_s_when_forward_is_called_directly(watched):
     class Glued(Net):
-        def forward(self, x, factor):
-            return self.head(self.embed(x) * factor)
+        def forward(self, x):
+            return self.head(self.embed(x) * self.factor)
 
     def run(factor, second=1):
-        return watched(Glued(), lambda m: [m.forward(batch(n), factor) for n in (0, second)])
+        model = Glued()
+        model.factor = factor
+        return watched(model, lambda m: [m.forward(batch(n)) for n in (0, second)])
 
     assert blamed(run(1), run(2)) == (0, "", "forward")
     assert blamed(run(1), run(1, second=2)) == (0, "", "input")

@@ -83,7 +83,10 @@ def test_a_reference_that_cannot_be_followed_never_passes(watched, logged):
             watched(Net(), train, replay=reference)
     with pytest.raises(ValueError, match=r"head\.weight has shape \[2, 8\]"):
         watched(other, train, replay=short)
-    assert samerun.compare(short, watched(Net(), train, replay=short)).verdict == "inconclusive"
+    longer = watched(
+        Net(), lambda m: train(m, 3, torch.optim.SGD(m.parameters(), 0.01)), replay=short
+    )
+    assert samerun.compare(short, longer).verdict == "inconclusive"
 
 
 def test_the_command(cli, script):

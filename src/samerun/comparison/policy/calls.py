@@ -167,7 +167,7 @@ class CallLimits:
         # What it was made from may be its error's only measure, so its scale is not judged.
         limit = limit_from(given, NONE, unit, added, r.kind)
         # A hook may have passed it something from deeper inside, so up to that it is in doubt.
-        doubt = max(limit.doubt, LIMITS.gain * sources.everything.whole / limit.whole)
+        doubt = max(limit.doubt, LIMITS.gain * sources.everything.whole / (limit.whole or math.inf))
         limit = limit._replace(scale=math.inf, row_scale=math.inf, doubt=doubt)
         return Context(limit, given, sources.script)
 

@@ -76,7 +76,7 @@ def hold(
         under = LIMITS.direct if guess.direct else LIMITS.sketch_under
         above = LIMITS.direct if guess.direct else LIMITS.sketch_over
     partly = abs(figures.scale) < LIMITS.scale_sure * figures.spread
-    most = limit.scale + limit.aligned * partly
+    most = limit.scale + partly * max(limit.aligned, LIMITS.scale_stray * figures.spread)
     if abs(figures.scale) * share > most and is_scaled(figures, math.prod(shape)):
         if over <= limit.doubt * above:
             return "different", Excess("scale", abs(figures.scale), most / share)

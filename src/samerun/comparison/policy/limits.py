@@ -37,6 +37,7 @@ class Limits:
     scale_share = 0.25  # of the error, at the least
     scale_sure = 0.6  # below this share, errors from weights that have trained apart may be it
     scale_aligned = 0.5  # as up to this much of such an error lies along the signal
+    scale_stray = 0.15  # and this much of any other, as when noise flattens a softmax
     scale_sigmas = 6  # and this far beyond what random errors would give
     scale_elements = 32  # too few to tell below this
     row_scale_gain = 2  # what a call may make of one row's error, as a change of that row's scale

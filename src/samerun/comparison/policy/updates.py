@@ -217,10 +217,17 @@ def judge_change(now: Both, measured: Measurement, history: History, drift: floa
         history.sample is None
         or np.count_nonzero(step) + np.count_nonzero(step2) >= LIMITS.scale_elements
     )
+    # Steps under one rounding are kept by one dtype and lost by another. In one dtype, as many
+    # elements of each run cross to the next number.
+    least = (
+        2 * unit * measured.figures.norm
+        if now[0].dtype != now[1].dtype
+        else rounding / LIMITS.scale_elements
+    )
     if (
         moved
         and longer > LIMITS.update_size + limit + history.whole
-        and max(size, other_size) > rounding / LIMITS.scale_elements
+        and max(size, other_size) > least
     ):
         return Step("different", Excess("update", longer, LIMITS.update_size + limit), size)
     exact_inputs = not (history.whole or history.typical or carried)
