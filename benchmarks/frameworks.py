@@ -93,7 +93,7 @@ def onnx(folder):
     from transformers import AutoModel, AutoTokenizer
 
     name, exports = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
-    model = AutoModel.from_pretrained(name).eval()
+    model = AutoModel.from_pretrained(name, add_pooling_layer=False).eval()  # the export has none
     texts = ["Is this the same run?", "A port that gives other numbers has a fault somewhere."]
     batch = AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
     reference = recorded(folder / "torch", model, lambda: model(**batch))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import threading
 import weakref
 from collections.abc import Callable, Mapping
@@ -38,7 +39,9 @@ class Linen(Library):
         @functools.wraps(call)
         def _call_wrapped_method(module: Any, function: Any, args: Any, kwargs: Any) -> Any:
             proceed = functools.partial(call, module, function, args, kwargs)
-            name = getattr(function, "__name__", "__call__")
+            # A method need not be called what its function is.
+            is_call = inspect.unwrap(type(module).__call__) is inspect.unwrap(function)
+            name = "__call__" if is_call else getattr(function, "__name__", "__call__")
             if (
                 name in ("setup", "run_setup_only")
                 or module.scope is None
