@@ -142,6 +142,20 @@ def onnx(folder):
         at_least=100,
     )
 
+    result = compared(hf_hub_download(exports, "onnx/model_quantized.onnx"))
+    arrays = {entry.name: entry.array() for entry in samerun.load(result.candidate).entries}
+
+    def own_loss(path):
+        """Give the torch module the quantised graph's input, and compare the outputs."""
+        with torch.no_grad():
+            exact = model.get_submodule(path)(torch.tensor(arrays[f"{path}.input.0"])).numpy()
+        return np.linalg.norm(arrays[f"{path}.output"] - exact) / np.linalg.norm(exact)
+
+    off = [abs(loss.error / own_loss(loss.module) - 1) for loss in result.losses]
+    report(f"Worst error in the losses of {len(off)} quantised modules", 100 * max(off), "%")
+    for loss in result.losses[:3]:
+        print(f"  {loss.module}: {loss.error:.3f}")
+
 
 if __name__ == "__main__":
     for part in (speed, ports, onnx):

@@ -201,3 +201,26 @@ def test_a_quantised_export_has_the_same_boundaries(exported, recorded, tmp_path
         for name, array in ours.items():
             np.testing.assert_allclose(theirs[name], array, atol=0.1)
     assert {e.quantised for e in samerun.load(small).entries if e.name == "head.weight"} == {"int8"}
+
+
+def test_an_export_meets_its_torch_model(exported, recorded, watched):
+    reference = watched(Net(), lambda net: net(torch.tensor(X)))
+    faulty = recorded(with_epsilon(exported, 0.01))
+
+    assert samerun.compare(reference, recorded(exported), align=True).verdict == "close"
+    assert samerun.compare(reference, faulty, align=True).culprit.module == "norm"
+
+
+def test_quantised_modules_are_ranked_by_their_own_loss(exported, recorded, watched, tmp_path):
+    path, net = tmp_path / "small.onnx", Net()
+    quantize_dynamic(onnx.load_model_from_string(exported), path, reduce_range=True)
+    small = recorded(path)
+    result = samerun.compare(watched(net, lambda net: net(torch.tensor(X))), small, align=True)
+    inputs, outputs, own = arrays(small, "input"), arrays(small, "output"), {}
+    for name in ("body.0", "body.2", "head"):
+        exact = net.get_submodule(name)(torch.tensor(inputs[f"{name}.input.0"])).detach().numpy()
+        own[name] = np.linalg.norm(outputs[f"{name}.output"] - exact) / np.linalg.norm(exact)
+
+    assert [loss.module for loss in result.losses] == sorted(own, key=own.get, reverse=True)
+    assert {loss.module: loss.error for loss in result.losses} == pytest.approx(own, rel=0.05)
+    assert f"relative error\n  {result.losses[0].module}: " in str(result)

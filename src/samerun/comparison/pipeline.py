@@ -18,6 +18,7 @@ from samerun.comparison.align.suggestions import suggest_renames
 from samerun.comparison.blame.culprit import Blame, Lead
 from samerun.comparison.blame.evidence import with_compiler, with_lines
 from samerun.comparison.blame.hints import find_hint
+from samerun.comparison.blame.losses import Losses
 from samerun.comparison.blame.region import locate
 from samerun.comparison.coverage import not_covered
 from samerun.comparison.policy.calls import Facts
@@ -79,6 +80,7 @@ class Pipeline:
         )
         self._mixed = self._watched = self.stopped = False
         self._findings: list[Finding] = []
+        self._losses = Losses()
         self._close_training: Finding | None = None
         self._step = -1
         self._positions = array("q")
@@ -117,6 +119,7 @@ class Pipeline:
                     for s in ("missing", "extra")
                 ]
                 self._renames = suggest_renames(*lone) if all(lone) else None
+            self._losses.read(aligned, pairs)
             merged += pairs
         if len(ranks) > 1:
             merged.sort(key=lambda pair: pair.position)
@@ -193,6 +196,7 @@ class Pipeline:
             suggested_rename=self._renames or {},
             replayed=self._replayed,
             faults=tuple(self._blame.faults.values()),
+            losses=self._losses.ranked(),
             mixed_precision=self._mixed,
             cut_short=cut_short,
             unobserved=tuple(self._unseen(reference, candidate)),

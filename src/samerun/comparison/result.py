@@ -151,6 +151,18 @@ class Culprit:
     divergence: Divergence | None = None
     candidate_module: str | None = None
     """The candidate's name for the module. None where the candidate only logs."""
+    optimiser_error: float | None = None
+    """Where a graph optimiser is to blame: the relative error that it gives the output."""
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    """The relative error that a quantised module adds to the error that it was given."""
+
+    model: str
+    module: str
+    error: float
+    estimated: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -270,6 +282,8 @@ class Comparison:
     """From `samerun diff`: where and what each fault is that `health` finds in both runs."""
     precision: str | None = None
     """From `precision`: the lowest dtype that the command computes in."""
+    losses: tuple[Loss, ...] = field(default=(), repr=False)
+    """The quantised modules, by the error that each adds, largest first."""
 
     @property
     def exit_status(self) -> int:

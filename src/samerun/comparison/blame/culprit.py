@@ -139,7 +139,9 @@ class Blame:
             inputs = [p for p in inputs if p.entry.call == entry.call]
         weights = [p for p in own if p.entry.kind == "parameter" and p.entry.module == module]
         r, c = (side and side.random for side in (pair.reference, pair.candidate))
-        if cause == "forward" and _overflows(pair, inputs):
+        if optimised := _optimiser_error(pair):
+            module, reason = "", "compiler"
+        elif cause == "forward" and _overflows(pair, inputs):
             reason = "overflow"
         elif cause == "forward" and r and c and r != c:
             reason = "random"
@@ -151,6 +153,7 @@ class Blame:
         return Culprit(
             step, entry.rank, model, module, cause, types.get(module), found, _worst(inputs),
             _worst(weights), reason, (bool(r), bool(c)), candidate_module=_other_name(pair, module),
+            optimiser_error=optimised,
         )  # fmt: skip
 
     def _locate(
@@ -231,6 +234,12 @@ def _is_scaled(pair: Outcome) -> bool:
     return bool(
         pair.finding and (pair.finding.scale is not None or pair.finding.reason == "constant")
     )
+
+
+def _optimiser_error(pair: Outcome) -> float | None:
+    """Return the error that a graph optimiser gave an output, if that is most of its difference."""
+    error = max(side.compiler_error or 0.0 for side in (pair.reference, pair.candidate) if side)
+    return error if pair.finding and 2 * error > (pair.finding.rel_l2 or 1.0) else None
 
 
 def _overflows(pair: Outcome, inputs: list[Outcome]) -> bool:

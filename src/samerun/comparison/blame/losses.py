@@ -38,6 +38,7 @@ class Losses:
         self, side: int, weights: dict[Module, list[Entry]], outcomes: list[Outcome]
     ) -> None:
         inputs: dict[object, list[Outcome]] = defaultdict(list)
+        seen: set[object] = set()
         for pair in outcomes:
             r, c = pair.reference, pair.candidate
             if not (r and c and r.shape == c.shape and family(r.dtype or "") == "float"):
@@ -47,6 +48,9 @@ class Losses:
             if r.kind == "input":
                 inputs[call].append(pair)
             elif r.kind == "output" and stored and (error := _error(pair)):
+                if (own := (quantised.model, quantised.name, quantised.call)) in seen:
+                    continue  # the other run's outer module returns the same tensor
+                seen.add(own)
                 added, measured = _added(pair, error, inputs[call], stored)
                 known = self._found.get(key := (r.model, r.module))
                 if known is None or added > known.error:
@@ -65,7 +69,9 @@ def _added(
         weight, into, out = weights[0], _difference(inputs[0]), _difference(output)
         if into is not None and out is not None and into.shape[:-1] == out.shape[:-1]:
             matrix, norm = weight.source.view(weight), np.linalg.norm(out) / error
-            fitting = [m for m in (matrix, matrix.T) if m.shape == (*into.shape[-1:], *out.shape[-1:])]
+            fitting = [
+                m for m in (matrix, matrix.T) if m.shape == (*into.shape[-1:], *out.shape[-1:])
+            ]
             if fitting:
                 return float(min(np.linalg.norm(out - into @ m) for m in fitting) / norm), True
     return math.sqrt(max(error**2 - given**2, 0.0)), False

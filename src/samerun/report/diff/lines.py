@@ -22,7 +22,9 @@ def source_lines(comparison: Comparison) -> Iterator[str]:
     culprit, inquiry = comparison.culprit, comparison.inquiry
     if comparison.commit and inquiry:
         yield f"First changed by {comparison.commit[:12]} {plain(inquiry.commit_subject, 72)}"
-    if culprit is not None and culprit.reason == "compiler":
+    if culprit is not None and culprit.optimiser_error:
+        yield "The graph optimiser is at fault: the same graph, unoptimised, gives another output."
+    elif culprit is not None and culprit.reason == "compiler":
         yield "Compiled, it differs from the same code run eagerly."
     if culprit is None or not culprit.lines:
         return

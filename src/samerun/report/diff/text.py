@@ -300,7 +300,13 @@ def _without_difference(comparison: Comparison) -> Iterator[str]:
 
 
 def faults(comparison: Comparison) -> Iterator[str]:
-    """Yield the modules of a replay that differ on their own, if there are several."""
+    """Yield the quantised modules that lose most, and those of a replay that differ on their own,
+    if there are several."""
+    if losses := comparison.losses:
+        yield f"Of {count(len(losses), 'quantised module')}, these add the most relative error"
+        for loss in losses[: 2 * _SHOWN]:
+            about = "about " * loss.estimated
+            yield f"  {plain(loss.module or loss.model, 80)}: {about}{short(loss.error)}"
     if len(found := comparison.faults) > 1:
         yield f"{len(found):,} modules differ on their own"
         for fault in found[: 2 * _SHOWN]:
