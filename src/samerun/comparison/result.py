@@ -35,7 +35,7 @@ Reason = Literal[
     "horizon",
     "tie",
 ]
-Measure = Literal["whole", "row", "element", "scale", "row_scale", "update"]
+Measure = Literal["whole", "row", "element", "scale", "row_scale", "update", "term"]
 CulpritReason = Literal[
     "settings", "gradient", "state", "rule", "outside", "loss", "recompute", "random", "overflow",
     "tie", "compiler", "permuted",

@@ -105,6 +105,7 @@ def difference(found: Finding) -> str:
         return f"{error}, of which {value} is a change of scale {limit}"
     row = "one row" if excess.row is None else f"row {list(excess.row)}"
     where = {"row": f"in {row}", "row_scale": f"in the scale of {row}"}
+    where["term"] = "in the weight of one term of its sum"
     return f"{error}, but {value} {where.get(excess.measure, 'at the worst element')} {limit}"
 
 

@@ -40,6 +40,7 @@ class Limits:
     scale_stray = 0.15  # and this much of any other, as when noise flattens a softmax
     scale_sigmas = 6  # and this far beyond what random errors would give
     scale_elements = 32  # too few to tell below this
+    term_elements = 256  # too few to tell the terms of a sum apart
     row_scale_gain = 2  # what a call may make of one row's error, as a change of that row's scale
     # Where the rule cannot tell.
     doubt = 2  # up to this many times its limit, an error is neither cleared nor blamed

@@ -23,6 +23,7 @@ from samerun.comparison.policy.noise_runs import NoiseRuns
 from samerun.comparison.policy.outcome import Outcome
 from samerun.comparison.policy.padding import Masks, mark_padding
 from samerun.comparison.policy.sources import NONE, Error, Sources
+from samerun.comparison.policy.sums import with_terms
 from samerun.comparison.policy.unobserved import observed
 from samerun.comparison.policy.weights import WeightPolicy, error_of
 from samerun.comparison.result import Finding, Horizon, Side
@@ -177,6 +178,8 @@ class Policy:
                     aligned = LIMITS.scale_aligned * context.given.whole
                     context = context._replace(limit=context.limit._replace(aligned=aligned))
                 found, natural = self._judged(r, c, measured, context), context.limit.natural
+                if found and found.status != "different" and kind in ("input", "output"):
+                    found = self._by_terms(pair, found, context)
                 error = error_of(measured, found, context.limit, unit) if unit else NONE
                 if found and content and len(self._decided) < _REMEMBERED:
                     self._decided[content] = found, error
@@ -202,6 +205,16 @@ class Policy:
             script.kinked |= r.kinked or c.kinked
             script.given |= Error(unit=unit_roundoff(own_precision(r, c)))
             self._sources.outputs_are_fresh = False
+        return found
+
+    def _by_terms(self, pair: Pair, found: Finding, context: Context) -> Finding:
+        code, r, c = context.code, pair.reference, pair.candidate
+        if not (pair.ported and code and code.has_children and r and c and found.rel_l2):
+            return found
+        if self._differs or self.parted or self._sources.trained_apart:
+            return found
+        found = with_terms(found, (r, c), code.terms, context.given.unit)
+        self._differs |= found.status == "different"
         return found
 
     def _repeated(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from samerun.comparison.align.alignment import Alignment, Pair
@@ -16,6 +16,7 @@ from samerun.core.entry import Entry
 
 Module = tuple[str | None, str | None]
 _MOST_CALLS = 200_000
+_TERMS = 5
 
 
 class Error(NamedTuple):
@@ -51,6 +52,8 @@ class Code:
     latest: Pair | None = None
     """The last float tensor that it was given in the forward pass."""
     first: Entry | None = None
+    terms: list[tuple[Pair, Error]] = field(default_factory=list)
+    """In a port: the first and the last few float tensors that it was given."""
 
 
 class Sources:
@@ -201,6 +204,9 @@ class Sources:
                 code.forward = max(code.forward, error.whole)
                 if error.unit:
                     code.latest, code.first = pair, code.first or entry
+                if error.unit and pair.ported:
+                    code.terms.append((pair, error))
+                    del code.terms[1:-_TERMS]
         if forward:
             self.everything |= error
             self._earlier[module] = self._earlier.get(module, NONE) | error

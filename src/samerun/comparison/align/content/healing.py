@@ -7,12 +7,9 @@ rounding that follows, so there a difference that heals leaves the verdict open.
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
-import numpy as np
-
-from samerun.comparison.align.content.matching import Link, Matcher, probes
+from samerun.comparison.align.content.matching import Link, Matcher, is_scaled
 from samerun.comparison.align.content.streams import Tensor
 from samerun.comparison.align.content.weights import ALIKE
 
@@ -20,6 +17,8 @@ _JUMP = 8
 """An error this many times another is no longer of its size."""
 _LOST = 1000
 """No fault shrinks this much on its way into the next tensor."""
+_FAINT = 30
+"""Nor does a tensor that is wholly wrong shrink this much, as a rule."""
 _HALF = 1e-4
 """Precisions whose roundings are larger than this are half precision."""
 
@@ -60,12 +59,9 @@ def drop_healed(matcher: Matcher) -> list[Healed]:
         strong = link.typical < ALIKE and tensor.floating
         own = _has_same_inputs(matcher, tensor, link)
         # A tensor that merely stands at the same place counts only if something does go wrong.
-        idle = (
-            not (strong or own)
-            and after <= _JUMP * noise[tensor]
-            and link.worst > 4 * noise[tensor]
-        )
-        scaled = matcher.unit > _HALF and strong and _is_scaled(link, noise[tensor])
+        quiet = after <= max(_JUMP * noise[tensor], link.worst / _FAINT)
+        idle = not (strong or own) and quiet and link.worst > 4 * noise[tensor]
+        scaled = matcher.unit > _HALF and strong and is_scaled(link, 4 * noise[tensor])
         if scaled or not (idle or has_healed(link.worst, after, noise[tensor])):
             shown[tensor] = link.worst
         else:
@@ -88,15 +84,10 @@ def _has_same_inputs(matcher: Matcher, tensor: Tensor, link: Link) -> bool:
         ours, theirs
     ):
         return False
+    if not matcher.is_only_taker(tensor, link):
+        return False
     given = {s.tensor for s in matcher.candidate.by_module[theirs.module, "input"]}
     inputs = (matcher.link_of(s) for s in matcher.reference.by_module[ours.module, "input"])
     return any(
         own and own.typical < ALIKE and own.pieces[0].stream.tensor in given for own in inputs
     )
-
-
-def _is_scaled(link: Link, noise: float) -> bool:
-    """Whether the candidate's tensor is the reference's times one factor."""
-    r, c = (side.ravel() for side in probes(link.table, link.rows, link.pieces))
-    size = float(r @ r)
-    return bool(size and np.linalg.norm(c - r * (c @ r) / size) <= 4 * noise * math.sqrt(size))

@@ -30,6 +30,7 @@ class Input:
         """By pass: its first row, its samples, and the rows of each."""
         for number, start, entry in zip(table.passes, table.starts, table.entries, strict=False):
             lead = table.layout.lead(entry.shape)
+            lead += table.layout.trail(entry.shape) * (table.width == 1)
             # Ids along one axis are a sequence. Vectors along one are samples.
             samples = lead[0] if len(lead) > 1 or (lead and table.width > 1) else 1
             self.shapes[number] = int(start), samples, math.prod(lead) // samples

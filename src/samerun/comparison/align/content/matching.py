@@ -18,7 +18,7 @@ import numpy as np
 from samerun.comparison.align.content.layouts import Table, row_errors
 from samerun.comparison.align.content.relation import Labels, Relation, Rows
 from samerun.comparison.align.content.streams import ALL_CALLS, Forward, Module, Stream, Tensor
-from samerun.comparison.align.content.weights import ALIKE, WeightLinks, owner_of
+from samerun.comparison.align.content.weights import ALIKE, Part, WeightLinks, owner_of
 from samerun.core.dtypes import Array
 from samerun.core.precision import coarser, mantissa_bits
 
@@ -72,6 +72,13 @@ def probes(table: Table, rows: Rows, pieces: Iterable[Piece]) -> tuple[Array, Ar
     return np.hstack([r for r, _ in both]), np.hstack([c for _, c in both])
 
 
+def is_scaled(link: Link, within: float) -> bool:
+    """Whether the candidate's tensor is the reference's times one factor, within an error."""
+    r, c = (side.ravel() for side in probes(link.table, link.rows, link.pieces))
+    size = float(r @ r)
+    return bool(size and np.linalg.norm(c - r * (c @ r) / size) <= within * np.linalg.norm(c))
+
+
 class Matcher:
     """Links the tensors of one step."""
 
@@ -88,7 +95,7 @@ class Matcher:
         self.unit = 0.5 ** (bits + 1)
         self.links: dict[Tensor, Link] = {}
         self.overrides: dict[Stream, Link] = {}
-        """Inputs that the reference passes on as they are, and the candidate does not."""
+        """Where the reference passes a tensor on as it is, and the candidate does not."""
         self._takers: dict[Tensor, Tensor] = {}
 
     def link_of(self, stream: Stream) -> Link | None:
@@ -114,16 +121,20 @@ class Matcher:
             families = [(number, Labels(side.table.space, "tokens")) for side in (one, other)]
             piece = Piece(other.tensor.streams[0], other.table)
             if link := self._link(one.table, families[0], families[1], (piece,)):
-                self._accept(one.tensor, replace(link, evidence="given"))
-        left_out = self._pinned(pins)
+                evidence: Evidence = "given" if relation.by_value or one.tensor.result else "place"
+                self._accept(one.tensor, replace(link, evidence=evidence))
+        left_out = self._pinned(pins) | {t for t in self.reference.tensors if t.is_cache}
         self._by_value(self._free(left_out), tokens=True)
         self._by_value(self._free(left_out), tokens=False)
+        # A tensor that is off by a factor may be nearer to one that is taken than to its own.
+        self._by_value(self._free(left_out), tokens=False, scaled=True)
         for find in (self._by_weights, self._by_slices, self._by_place):
             for tensor in self._free(left_out):
                 if not tensor.result and (link := find(tensor)):
                     self._accept(tensor, link)
         self._results([tensor for tensor in self._free(left_out) if tensor.result])
-        self._split_aliases()
+        self._split_inputs()
+        self._split_outputs()
 
     def _free(self, left_out: set[Tensor]) -> list[Tensor]:
         return [t for t in self.reference.tensors if t not in self.links and t not in left_out]
@@ -169,7 +180,7 @@ class Matcher:
         yield from found
         # Rows in their own order are no evidence where the runs' samples are in another.
         if tensor.tables and (not found or self.relations[0].in_order or tensor.first.size == 1):
-            for table in tensor.tables:
+            for table in [table for table in tensor.tables if table.width > 1] or tensor.tables:
                 yield table, (-1, Labels(table.space, "tokens"))
 
     def rows(self, ours: Family, theirs: Family) -> Rows | None:
@@ -192,13 +203,13 @@ class Matcher:
         errors = np.sort(probe_errors(table, rows, pieces))
         return Link(table, rows, pieces, (ours, theirs), errors[(len(errors) - 1) // 2], errors[-1])
 
-    def _by_value(self, tensors: list[Tensor], tokens: bool) -> None:
+    def _by_value(self, tensors: list[Tensor], tokens: bool, scaled: bool = False) -> None:
         """Search in two rounds: tensors with a row for each token, and then the rest."""
         pools: dict[tuple[int, bool], dict[Family, list[Piece]]] = defaultdict(
             lambda: defaultdict(list)
         )
         for other in self.candidate.tensors:
-            if not other.constant and (tokens or other not in self._takers):
+            if not (other.constant or other.is_cache) and (tokens or other not in self._takers):
                 for table, family in self._families(1, other):
                     if not tokens or (family[0] >= 0 and family[1].scheme == "tokens"):
                         pools[table.width, other.floating][family].append(
@@ -233,12 +244,18 @@ class Matcher:
         for tensor, link in nearest.items():
             best = least[link.pieces[0].stream.tensor]
             mutual = link.typical < ALIKE and link.error <= 1.05 * best + self.unit
+            mutual = mutual and (not scaled or is_scaled(link, 0.05))
             if mutual if tensor.floating else _equal(link):
                 self._accept(tensor, link)
 
     def _best(self, tensor: Tensor, links: list[Link]) -> Link:
         """Of links that are about as near, take one that lacks no rows, is an inner tensor if the
         reference's is, and has the same name."""
+        fewest: dict[Tensor, int] = {}
+        for link in sorted(links, key=lambda link: -link.rows.lacking):
+            fewest[link.pieces[0].stream.tensor] = link.rows.lacking
+        # A reading that leaves rows out must not hide a fault in them.
+        links = [k for k in links if k.rows.lacking == fewest[k.pieces[0].stream.tensor]]
         least = min(link.error for link in links)
         names = {stream.name for stream in tensor.streams}
 
@@ -259,7 +276,9 @@ class Matcher:
 
         return min(links, key=rank)
 
-    def _nearest(self, tensor: Tensor, streams: Iterable[Stream]) -> Link | None:
+    def _nearest(
+        self, tensor: Tensor, streams: Iterable[Stream], permutations: Sequence[Part] = ()
+    ) -> Link | None:
         """Return the best link to any of these streams, however far it is."""
         links = [
             link
@@ -268,7 +287,8 @@ class Matcher:
             for other, theirs in self._families(1, stream.tensor)
             for table, ours in self._families(0, tensor)
             if table.width == other.width and self._may_move(tensor, table, other)
-            if (link := self._link(table, ours, theirs, (Piece(stream, other),)))
+            for columns in ((), *(p[3:] for p in permutations if len(p.ours) == table.width))
+            if (link := self._link(table, ours, theirs, (Piece(stream, other, *columns),)))
         ]
         return self._best(tensor, links) if links else None
 
@@ -357,8 +377,48 @@ class Matcher:
         earlier = [
             o for o in options if o not in free and self._takers[o.tensor].time < tensor.time
         ]
-        link = self._nearest(tensor, free) or self._nearest(tensor, earlier)
+        link = self._nearest(tensor, free, self._permutations(tensor))
+        link = link or self._nearest(tensor, earlier)
+        link = link or self._nearest(tensor, self._fed_alike(tensor.streams[0]))
         return link and replace(link, evidence="place")
+
+    def _permutations(self, tensor: Tensor) -> list[Part]:
+        """The tensor's features may be in the order of a permuted weight that it meets."""
+        modules = dict.fromkeys(stream.module for stream in tensor.streams)
+        keys = (key for module in modules for key in self._weights.by_module.get(module, ()))
+        parts = (link.parts for key in keys if (link := self._weights.links.get(key)))
+        return [
+            p for p, *others in parts if p.permuted and not others and p.theirs.max() < len(p.ours)
+        ]
+
+    def _fed_alike(self, stream: Stream) -> list[Stream]:
+        """Return the free outputs that the candidate's modules make of this module's input."""
+        inputs = self.reference.by_module[stream.module, "input"] * (stream.first.kind == "output")
+        links = [link for own in inputs if own.tensor.floating and (link := self.link_of(own))]
+        takers = [s for link in links for s in link.pieces[0].stream.tensor.streams]
+        found = [
+            o for s in takers if s.first.kind == "input" for o in self._outputs(s.module, stream)
+        ]
+        return [o for o in found if o is o.tensor.streams[0] and o.tensor not in self._takers]
+
+    def _split_outputs(self) -> None:
+        """Where the reference's module returns its child's output as it is, and things go wrong
+        from there, see whether the candidate's changed it on the way out."""
+        for tensor, link in self.links.items():
+            ours, theirs = (
+                [stream for stream in own.streams if stream.first.kind == "output"]
+                for own in (tensor, link.pieces[0].stream.tensor)
+            )
+            if not 0 < len(theirs) < len(ours) or link.pieces[0].theirs is not None:
+                continue
+            own, last = ours[len(theirs)], theirs[-1].first
+            outer = self._outputs((last.model, last.caller), own)
+            free = [o for o in outer if self._takers.get(o.tensor, tensor).time >= tensor.time]
+            if free and self.shown_by([tensor]) > 8 * max(link.worst, self.unit):
+                found = self._nearest(tensor, free)
+                if found and (found.pieces[0].stream.name == own.name or is_scaled(found, 0.1)):
+                    later = tensor.streams[tensor.streams.index(own) :]
+                    self.overrides |= dict.fromkeys(later, replace(found, evidence="place"))
 
     def _results(self, tensors: list[Tensor]) -> None:
         """A result pairs with a result: the nearest or, if none is near, one of its shape. Only
@@ -376,7 +436,7 @@ class Matcher:
                 free = [stream for stream in pool if near or stream.tensor not in taken]
                 free = free if near or self.reference.watched else self._unclaimed(free)
                 link = self._nearest(tensor, free) or self._widened(tensor, free)
-                if link and (not near or link.typical < ALIKE):
+                if link and (link.typical < ALIKE or not (near or link.rows.lacking)):
                     found[tensor] = link
             for tensor, link in sorted(found.items(), key=lambda item: item[1].error):
                 other = link.pieces[0].stream.tensor
@@ -396,7 +456,7 @@ class Matcher:
         )
         return link if ordered else None
 
-    def _split_aliases(self) -> None:
+    def _split_inputs(self) -> None:
         """If a module's output is far more wrong than what the reference gave it, see whether the
         candidate gave it something else."""
         for stream in self.reference.streams:
@@ -414,6 +474,13 @@ class Matcher:
                 free = [other for other in given if other.tensor not in self._takers]
                 if (own := self._nearest(stream.tensor, free)) and own.worst > 4 * link.worst:
                     self.overrides[stream] = replace(own, evidence="place")
+
+    def is_only_taker(self, tensor: Tensor, link: Link) -> bool:
+        """Whether no other tensor had been linked to the same counterpart before this one."""
+        return (
+            link.pieces[0].theirs is not None
+            or self._takers[link.pieces[0].stream.tensor] is tensor
+        )
 
     def shares_weights(self, ours: Stream, theirs: Stream) -> bool:
         """Whether the modules of two streams have a weight in common."""

@@ -14,7 +14,13 @@ from samerun.comparison.align.content.files import align_files
 from samerun.comparison.align.content.ranks import ON_RANK, as_one_process, one_after_another
 from samerun.comparison.align.content.saved import read_pins
 from samerun.comparison.align.content.step import StepAlignment, align_step
-from samerun.comparison.align.content.streams import Forward, is_numeric, is_outermost, qualified
+from samerun.comparison.align.content.streams import (
+    Forward,
+    digested,
+    is_numeric,
+    is_outermost,
+    qualified,
+)
 from samerun.comparison.align.content.training import pair_weights
 from samerun.comparison.align.content.weights import Key, WeightLinks, key_of
 from samerun.comparison.align.content.wording import how_weight, some
@@ -28,7 +34,6 @@ from samerun.core.errors import UsageError
 from samerun.core.globs import Globs
 from samerun.core.run import Run, Step
 from samerun.core.text import count, plain
-from samerun.storage.in_memory import with_digest
 from samerun.storage.opening import RunLike
 
 
@@ -172,7 +177,7 @@ class ContentPairing(StepPairing):
             for entry in step.entries:
                 weight = self._files or entry.kind in WEIGHT_VALUE_KINDS - {"update"}
                 if weight and is_numeric(entry) and key_of(entry) not in known:
-                    known[key_of(entry)] = with_digest(entry)
+                    known[key_of(entry)] = digested(entry)
         names = [{qualified(*key): key for key in side} for side in sides]
         for name, others in self._weight_pins.items():
             _check_names(name, others, names, "weight")

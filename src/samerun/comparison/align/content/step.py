@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from msgspec import structs
 
 from samerun.comparison.align.alignment import Match, Pair
+from samerun.comparison.align.content.anchors import find_relations
 from samerun.comparison.align.content.healing import Healed, drop_healed
 from samerun.comparison.align.content.matching import Link, Matcher, Pins
 from samerun.comparison.align.content.rebuild import activation_of, borrowing
-from samerun.comparison.align.content.relation import find_relations
 from samerun.comparison.align.content.streams import ALL_CALLS, Forward, Stream, Tensor, qualified
 from samerun.comparison.align.content.training import Backward, pair_weights
 from samerun.comparison.align.content.weights import ALIKE, WeightLinks, owner_of, whole_link
@@ -247,7 +247,11 @@ def _check_results(found: StepAlignment, matcher: Matcher, pins: Pins, trains: b
         found.doubts.append("No result of the reference was paired.")
     elif paired and all(tensor.constant for tensor in paired):
         found.doubts.append("The results are constant, so any two models could agree on them.")
-    elif paired and all(t in anchors for t in paired) and not matcher.relations[0].in_order:
-        found.doubts.append(
-            "The result has the same rows in another order, and no input says that it should."
-        )
+    elif paired and all(tensor in anchors for tensor in paired) and _is_rearranged(matcher):
+        found.doubts.append("The result is in another order, and no input says that it should be.")
+
+
+def _is_rearranged(matcher: Matcher) -> bool:
+    one, other = (side.table for side in matcher.relations[0].sides)
+    turned = one.entries[0].shape == other.entries[0].shape and one.layout != other.layout
+    return turned or not matcher.relations[0].in_order

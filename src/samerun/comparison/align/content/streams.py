@@ -6,6 +6,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from msgspec import structs
+
+from samerun.comparison.align.alignment import REBUILT
 from samerun.comparison.align.content.layouts import Table, layouts_of
 from samerun.comparison.align.content.ranks import ON_RANK
 from samerun.core.dtypes import family
@@ -78,6 +81,11 @@ class Tensor:
         """Whether the program gave it to a model."""
         return self.first.kind == "input" and is_outermost(self.first)
 
+    @property
+    def is_cache(self) -> bool:
+        """Whether it lies in an object that a model returns beside its results."""
+        return self.first.holder is not None and self.first.kind == "output" and not self.result
+
     @cached_property
     def tables(self) -> list[Table]:
         """The ways to read it as rows."""
@@ -99,6 +107,11 @@ def is_outermost(entry: Entry) -> bool:
 def is_numeric(entry: Entry) -> bool:
     """Whether the entry is a tensor of real numbers, with elements."""
     return family(entry.dtype or "") in ("float", "integer") and entry.size > 0
+
+
+def digested(entry: Entry) -> Entry:
+    """Return a tensor's entry with a digest, which a file's lacks."""
+    return entry if entry.digest else structs.replace(with_digest(entry), file=REBUILT)
 
 
 class Forward:
@@ -230,7 +243,7 @@ def _streams(entries: list[Entry], watched: bool) -> list[Stream]:
     seen: Counter[object] = Counter()
     streams: dict[object, Stream] = {}
     loops: dict[object, list[tuple[Entry, int]]] = defaultdict(list)
-    for entry in map(with_digest, entries):
+    for entry in map(digested, entries):
         begins = entry.kind == "input" and is_outermost(entry)
         if begins or (not watched and entry.name == entries[0].name):
             current[entry.model] = current[None] = entry.call

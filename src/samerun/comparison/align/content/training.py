@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -46,26 +46,21 @@ def pair_weights(reference: Step, candidate: Step, weights: WeightLinks) -> Weig
     for (kind, key), entries in ours.items():
         if (link := weights.links.get(key)) is None:
             continue
-        for number, entry in enumerate(entries):
-            at = number - len(entries) if kind == "parameter_gradient" else number
-            if at < -1:
-                continue
+        for number, entry in entries.items():
             variants = [[part.key for part in link.parts]]
             variants += [
                 [copy] for copy in copies.get(link.parts[0].key, ()) if len(link.parts) == 1
             ]
-            held = [[theirs.get((kind, k), [])[at:][:1] for k in keys] for keys in variants]
+            held = [[theirs[kind, k].get(number) for k in keys] for keys in variants]
             if not all(held[0]):
                 if kind in ("parameter_gradient", "settings") and trained[1]:
                     pairs.append(Pair(entry, None, entry, entry.position))
                 continue
-            distinct = {
-                tuple(content(p[0]) for p in found): found for found in held[::-1] if all(found)
-            }
-            for contents, found in reversed(distinct.items()):
+            whole = [[part for part in found if part] for found in held[::-1] if all(found)]
+            for contents, found in reversed({tuple(map(content, f)): f for f in whole}.items()):
                 known = key, content(entry), contents, kind in ("settings", "optimizer_state")
                 if known not in made:
-                    made[known] = _side_of(link, entry, [parts[0] for parts in found])
+                    made[known] = _side_of(link, entry, found)
                 other = structs.replace(made[known], kind=kind, tied=entry.tied, call=entry.call)
                 pairs.append(Pair(entry, other, entry, entry.position))
     read = {part.key for link in weights.links.values() for part in link.parts}
@@ -77,11 +72,14 @@ def pair_weights(reference: Step, candidate: Step, weights: WeightLinks) -> Weig
     return WeightPairs(pairs, (list(dict.fromkeys(lone[0])), list(dict.fromkeys(lone[1]))))
 
 
-def _by_weight(step: Step) -> dict[tuple[str, Key], list[Entry]]:
-    found: dict[tuple[str, Key], list[Entry]] = defaultdict(list)
+def _by_weight(step: Step) -> dict[tuple[str, Key], dict[int, Entry]]:
+    """Return each weight's last entry of each kind, by the number of its updates before it."""
+    found: dict[tuple[str, Key], dict[int, Entry]] = defaultdict(dict)
+    updates: Counter[Key] = Counter()
     for entry in step.entries:
         if entry.kind in _OF_WEIGHTS:
-            found[entry.kind, key_of(entry)].append(entry)
+            found[entry.kind, key_of(entry)][updates[key_of(entry)]] = entry
+            updates[key_of(entry)] += entry.kind == "update"
     return found
 
 
