@@ -22,8 +22,9 @@ from samerun.core.hashing import content_hash
 from samerun.core.run import Run, Step
 from samerun.storage.capture import capture, own_part, storable
 
-IN_MEMORY_BYTES = 64 * 2**20
-"""A tensor that must be unpacked or reordered goes through a temporary file beyond this size."""
+IN_MEMORY_BYTES = 16 * 2**20
+"""A tensor that must be unpacked or reordered goes through a temporary file beyond this size.
+Eight threads may each hold two."""
 
 
 class ArraySource:

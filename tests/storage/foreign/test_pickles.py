@@ -1,4 +1,5 @@
 import argparse
+import codecs
 import collections
 import copy
 import dataclasses
@@ -200,6 +201,11 @@ def test_a_callable_is_data_and_is_never_called(tmp_path):
     assert not payload.marker.exists() and "this" not in sys.modules
 
 
+class Encoded:
+    def __reduce__(self, text="a" * 2**20):
+        return codecs.encode, (text, "latin1")
+
+
 def doubled(levels, key=None):
     value = 0
     for _ in range(levels):
@@ -215,9 +221,10 @@ def doubled(levels, key=None):
         (b"\x80\2N" + b"\x85" * 100_000 + b".", "nested more than 64"),
         (b"\x80\4\x8e" + (2**60).to_bytes(8, "little"), "past its end"),
         (b"\x80\2h\5.", "nothing to work on"),
+        (pickle.dumps([Encoded() for _ in range(999)], 2), "repeats a large argument"),
         (pickle.dumps(1) * 2, "after its pickle"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_pickle_past_the_limits_is_refused(tmp_path, content, cause):
     (tmp_path / "a.pkl").write_bytes(content)

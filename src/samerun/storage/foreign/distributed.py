@@ -20,7 +20,7 @@ from samerun.core.text import plain
 from samerun.storage.foreign import archives
 from samerun.storage.foreign.json_files import beside
 from samerun.storage.foreign.pickled_arrays import Lazy, lengths, torch_dtype
-from samerun.storage.foreign.pickles import Span, fields, read_pickle
+from samerun.storage.foreign.pickles import MAX_VALUES, LimitError, Span, fields, read_pickle
 from samerun.storage.foreign.torch_files import torch_entries
 from samerun.storage.in_memory import scratch_array
 from samerun.storage.tensor_files import map_file
@@ -44,12 +44,15 @@ def distributed_entries(indices: Iterable[Path]) -> list[Entry]:
     described: dict[str, Any] = {}
     chunks: dict[str, dict[Offsets, Offsets]] = defaultdict(dict)
     places: dict[tuple[str, Offsets], _Place] = {}
+    count = 0
     for index in indices:
         with archives.reading(index):
             metadata = fields(read_pickle(map_file(index))[0])
             listed = metadata["state_dict_metadata"]
             for key, item in zip(listed[::2], listed[1::2], strict=True):
                 described[name := _text(key)] = own = fields(item)
+                if (count := count + len(own.get("chunks", ()))) > MAX_VALUES:
+                    raise LimitError(f"lists more than {MAX_VALUES:,} chunks")
                 for chunk in map(fields, own.get("chunks", ())):
                     chunks[name][lengths(chunk["offsets"])] = lengths(chunk["sizes"])
             places |= _places(index, metadata["storage_data"])

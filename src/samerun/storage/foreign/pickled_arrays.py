@@ -217,9 +217,10 @@ def numpy_dtype(call: Instance, known: dict[int, np.dtype[Any]], depth: int = 0)
         dtype = dtypes.by_name(code.path.rpartition(".")[2])
     elif names is not None:
         table = fields(places)
+        names = list(map(str.__str__, names))  # to hash or print any other value may take for ever
         found = [table[name] for name in names]
         formats = [numpy_dtype(place[0], known, depth + 1) for place in found]
-        offsets = [place[1] for place in found]
+        size, *offsets = (lengths([n])[0] for n in (size, *(place[1] for place in found)))
         dtype = np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})
     elif inner is not None:
         dtype = np.dtype((numpy_dtype(inner[0], known, depth + 1), lengths(inner[1])))

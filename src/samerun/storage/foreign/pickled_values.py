@@ -31,6 +31,7 @@ from samerun.storage.foreign.pickles import (
 
 MAX_NAME_CHARACTERS = 2**28
 """For all of a file's names together."""
+_MAX_REREAD = 2**28
 _PLAIN = (type(None), bool, int, float, str)
 _DICTS = {"builtins.dict", "collections.OrderedDict", "collections.Counter"}
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
@@ -72,7 +73,8 @@ class _Reader:
         self._storages = storages
         self._dtypes: dict[int, np.dtype[Any]] = {}
         self._seen: dict[int, tuple[Any, tuple[str, ...], Any]] = {}
-        self._read = 0
+        self._read = self._reread = 0
+        self._arguments: set[int] = set()
 
     def tree(self, value: Any, keys: tuple[str, ...]) -> Any:
         """Return a leaf or a `_Tree`. Each object is read once."""
@@ -115,6 +117,8 @@ class _Reader:
             if type(value.key) is tuple and value.key[:1] == ("module",):  # a class and its source
                 return value.key[1].path
             return arrays.at_hand(arrays.storage(value, self._storages))
+        if isinstance(value, Instance):
+            self._note_arguments(value, 0)
         if (content := arrays.byte_string(value)) is not None:
             return content
         if isinstance(value, Span):
@@ -128,6 +132,23 @@ class _Reader:
         elif value.state is None or value.path in _DICTS:
             known = _of_python(value)
         return _of_any_class(value) if known is None else known
+
+    def _note_arguments(self, value: Any, depth: int) -> None:
+        """Refuse a pickle that has one large argument read again by call after call."""
+        if isinstance(value, Instance):
+            known = value.path.startswith(("torch._", "numpy.", "builtins.", "_codecs."))
+            value = (*value.args[:8], value.state) if known else ()
+        if isinstance(value, Span | str | list | tuple):
+            size = value.data.size if isinstance(value, Span) else len(value)
+            size *= 1 if isinstance(value, Span | str) else 64
+            if size > 2**12:
+                self._reread += size * (id(value) in self._arguments)
+                self._arguments.add(id(value))
+                if self._reread > _MAX_REREAD:
+                    raise LimitError("expands too far: it repeats a large argument in many calls")
+            elif type(value) is tuple and depth < 3:
+                for item in value[:9]:
+                    self._note_arguments(item, depth + 1)
 
     def _of_torch(self, call: Instance, keys: tuple[str, ...]) -> Any:
         def read(value: Any) -> Array:

@@ -274,8 +274,8 @@ def _call(maker: Any, args: Any, kwargs: Any = None) -> Any:
     match maker, args:
         case Name("builtins.getattr"), (Name(path), str(attribute)):
             return _name(path, attribute)
-        case Name("copyreg.__newobj__"), (cls, *rest) if len(rest) < 100:
-            maker, args = cls, tuple(rest)
+        case Name("copyreg.__newobj__"), (cls, *_) if len(args) < 100:
+            maker, args = cls, args[1:]
         case Name("copyreg._reconstructor"), (cls, _, value):
             maker, args = cls, () if value is None else (value,)
     return Instance(maker, args, kwargs or None)
