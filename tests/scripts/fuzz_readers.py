@@ -94,7 +94,7 @@ def damaged_yaml(content, chance):
             holder[chance.choice([other_key, *ODD[:15]])] = holder.pop(key)
         else:
             holder[key] = copy.deepcopy(chance.choice(ODD) if change == "odd" else other[other_key])
-    return yaml.safe_dump(root[0], sort_keys=False).encode()
+    return yaml.dump(root[0], Dumper=yaml.CSafeDumper, sort_keys=False).encode()
 
 
 def read_checkpoint(path, sample):
