@@ -5,9 +5,8 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 .PHONY: demo test test-quick test-pythons lint benchmarks browser
 
 demo: .venv/demo-installed
-	@$(BIN)/samerun record -o runs/old --overwrite examples/train_digits.py
-	@$(BIN)/samerun record -o runs/new --overwrite examples/train_digits.py --refactored
-	@$(BIN)/samerun diff runs/old runs/new; test $$? -eq 1
+	@$(BIN)/samerun explain "$(BIN)/python examples/attention/train.py old" \
+		"$(BIN)/python examples/attention/train.py new"; test $$? -eq 1
 
 test: .venv/dev-installed browser
 	$(BIN)/pytest -q -n 2 --dist loadgroup

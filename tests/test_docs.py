@@ -1,4 +1,6 @@
 import re
+import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -37,16 +39,13 @@ def test_links_lead_somewhere():
 
 
 @pytest.mark.framework
-def test_the_readme_opens_with_the_demo(cli):
-    demo = ROOT / "examples" / "train_digits.py"
-    cli("record", "-o", "old", demo)
-    cli("record", "-o", "new", demo, "--refactored")
+def test_the_readme_opens_with_the_demo(monkeypatch):
+    command, *shown, _ = re.findall(r"```console\n(.*?)```", PAGES[0].read_text(), re.S)[0].splitlines()
+    *start, old, new = shlex.split(command)
+    monkeypatch.chdir(ROOT)
 
-    # The digits vary with the processor.
-    printed, readme = (
-        re.sub(r"\d[\d.,]*", "#", text)
-        for text in (cli("diff", "old", "new").stdout, PAGES[0].read_text())
-    )
+    result = samerun.explain(*([sys.executable, *one.split()[1:]] for one in (old, new)))
 
-    assert "blocks.#norm (GroupNorm)" in printed
-    assert printed in readme
+    assert start == ["$", "samerun", "explain"]
+    assert str(result).splitlines()[: len(shown)] == shown
+    assert all(one.removeprefix("python") in (ROOT / "Makefile").read_text() for one in (old, new))

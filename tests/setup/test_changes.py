@@ -145,3 +145,29 @@ def test_an_environment_on_one_side_only_is_a_change():
     )
 
     assert (change.path, change.candidate) == ("environment", "<absent>")
+
+
+def test_a_dtype_is_named_first_and_once(watched):
+    def run(dtype, note):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(5)))
+        model.note = model[0].note = note
+        return watched(model.to(dtype), lambda model: model(torch.ones(4, dtype=dtype) * note))
+
+    changes = samerun.compare(run(torch.float32, 1), run(torch.bfloat16, 2)).setup
+
+    assert "bfloat16" in changes[0].candidate
+    assert "note" in changes[1].path
+
+
+def test_the_version_of_the_culprit_s_library_comes_before_its_many_settings(watched, monkeypatch):
+    library = type(sys)("shiny")
+    monkeypatch.setitem(sys.modules, "shiny", library)
+
+    def run(version):
+        library.__version__ = f"{version}.0"
+        model = type("Gain", (torch.nn.LeakyReLU,), {"__module__": "shiny"})(version / 10)
+        vars(model).update({f"option_{number}": version + number for number in range(50)})
+        return watched(model, lambda model: model(-torch.ones(4)))
+
+    assert samerun.compare(run(1), run(2)).setup[0].path == "environment.packages.shiny"

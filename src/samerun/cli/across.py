@@ -14,7 +14,10 @@ from samerun.cli.diff import print_comparison, tolerance_options
 @click.command()
 @click.argument("target", metavar="FILE.py:FUNCTION")
 @click.argument("words", nargs=-1, metavar="[NAME=VALUE]...")
-@click.option("--env", "environments", multiple=True, metavar="REQUIREMENTS", help="Give it twice.")
+@click.option(
+    "--env", "environments", multiple=True, metavar="ENV",
+    help="Requirements, or the path of an existing environment. Give it twice.",
+)  # fmt: skip
 @click.option("-o", "--output", metavar="DIR", help="Keep the runs, as DIR/first and DIR/second.")
 @tolerance_options
 @click.option("--json", "as_json", is_flag=True, help="Print every finding, as JSON.")

@@ -89,6 +89,7 @@ class Component:
             **settings: Any of those below. The rest keep their values.
                 runner: `"local"` for a subprocess, which is the default, or `"ray"`.
                 packages: pip requirements. Tasks run in a virtual environment that has them.
+                python: The Python of an existing environment, to run tasks in as it is.
                 record: A folder to record the task into, as `samerun.record` would. `map`
                     makes a numbered folder in it for each task.
                 cache: True or a folder. Reuse a result until the code, the package versions

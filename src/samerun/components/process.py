@@ -77,20 +77,20 @@ def _isolated(extra: dict[str, str]) -> dict[str, str]:
 def execute(folder: Path, job: dict[str, Any]) -> str | None:
     """Run the task laid out in `folder`. Return what went wrong, or None.
 
-    `job` has `packages` (None for this Python), `cache`, `timeout`, `retries`, `env`, `stdout`,
-    and `command` where the task is not a samerun program.
+    `job` has `python` or `packages` (neither for this Python), `cache`, `timeout`, `retries`,
+    `env`, `stdout`, and `command` where the task is not a samerun program.
     """
     if os.name == "nt":
         return "cannot run here: runners need Linux or macOS"
     try:
-        python = (
+        python = job.get("python") or (
             sys.executable
             if job["packages"] is None
             else environment(job["packages"], Path(job["cache"] or cache_folder()))
         )
     except subprocess.CalledProcessError as error:
         return f"could not install {' '.join(job['packages'])}:\n{error.stderr.strip()}"
-    env = {**os.environ, **job["env"]} if job["packages"] is None else _isolated(job["env"])
+    env = {**os.environ, **job["env"]} if python == sys.executable else _isolated(job["env"])
     env["PATH"] = os.path.dirname(python) + os.pathsep + env.get("PATH", "")
     for _ in range(job["retries"] + 1):
         shutil.rmtree(folder / "out", ignore_errors=True)

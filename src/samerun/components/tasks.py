@@ -49,6 +49,7 @@ class Settings:
     gpus: float = 0
     without_image: bool = False
     output_to_stderr: bool = False
+    python: str | None = None
 
     def __post_init__(self) -> None:
         if self.runner not in ("local", "ray"):
@@ -59,6 +60,8 @@ class Settings:
                 isinstance(value, int if name == "retries" else int | float) and value >= 0
             ):
                 raise UsageError(f"{name} must be a number, zero or more, not {value!r}")
+        if self.python is not None and (self.packages is not None or self.cache):
+            raise UsageError("python names an environment as it is; it takes no packages or cache")
         merge_requirements(self.packages or ())
 
     @property
@@ -171,6 +174,7 @@ class Task:
         return {
             "command": command,
             "packages": self._packages(),
+            "python": settings.python,
             "cache": str(process.cache_folder()),
             "timeout": settings.timeout,
             "retries": settings.attempts_after_a_crash,

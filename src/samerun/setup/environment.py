@@ -62,7 +62,8 @@ def git_state(folder: Path) -> dict[str, str]:
         return done.stdout[: 2 * MAX_DIFF_CHARACTERS].decode(errors="replace").strip()
 
     try:
-        diff = git("diff", "--no-ext-diff", "--no-textconv", "--no-color", "HEAD")
+        untouched = "-c", "diff.autoRefreshIndex=false"  # or else it may rewrite the user's index
+        diff = git(*untouched, "diff", "--no-ext-diff", "--no-textconv", "--no-color", "HEAD")
         return {
             "diff": secrets.mask_diff(diff)[:MAX_DIFF_CHARACTERS],
             "commit": git("rev-parse", "--verify", "--quiet", "HEAD"),

@@ -119,14 +119,19 @@ def test_every_view_shows_both_lines_as_text(recorded, tmp_path):
     assert str(result).splitlines()[1:5] == [
         "  reference   version0.py:29   scores = scores * scale",
         "  candidate   version1.py:29   scores = scores * (scale / 2)  # <b>`x`</b>",
-        "  Its operands agree. It is given other=0.1767766952966369, not "
-        "other=0.3535533905932738. Its result is 0.5 times the reference's.",
+        "  Its operands agree. Its result is 0.5 times the reference's.",
         "  1 other edited line changes at most the rounding.",
     ]
     assert "version1.py:29" in samerun.render_markdown(result)
     assert "(scale / 2)  # &lt;b&gt;" in (tmp_path / "page.html").read_text()
     line = json.loads(result.to_json())["culprit"]["lines"][0]
     assert (line["side"], line["line"], line["operation"]) == ("reference", 29, "mul")
+
+
+def test_a_second_fault_is_not_called_harmless(recorded):
+    result = samerun.compare(recorded(), recorded(("triu(1)", "triu(2)"), ("+ gate", "- gate")))
+
+    assert result.culprit.divergence.harmless_edits == 0
 
 
 def test_operations_of_another_module_give_no_lines(recorded):

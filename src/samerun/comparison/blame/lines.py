@@ -232,9 +232,10 @@ class _Side:
         edited, alike = self._is_edited(line), self._acts_alike(at)
         callers = [each for each in operation.stack if each.origin != "torch"]
         callers = callers[callers.index(line) + 1 :] if line in callers else []
-        behind = list(read_by(line, self.flow.running))
+        behind = [read for read in line.reads if place(read) not in self.flow.running]
         if not (edited or alike):  # the same words did something else, so the edit lies behind
-            behind += (read for each in callers[:2] for read in read_by(each, self.flow.running))
+            readers = line, *callers[:2]
+            behind = [read for each in readers for read in read_by(each, self.flow.running)]
             behind += operation.construction
         behind = list(filter(self._is_edited, [*behind, *callers]))
         if operation.made_at and not (edited or alike or behind):
@@ -248,21 +249,31 @@ class _Side:
         for each in filter(None, [operation.forward_line, *layer]):
             yield _Vote(own * (_NEXT_LINE if self._is_edited(each) else _UNEDITED), each, at)
 
+    def _harmless(self, phase: str) -> set[Place]:
+        """Return the edited lines whose every result is, or only leads to, one of the other run."""
+        flow, cleared, lines = self.flow, set[int](), dict[Place, bool]()
+        own = [at for at, operation in enumerate(flow.operations) if operation.phase == phase]
+        for at in reversed(own):
+            operation = flow.operations[at]
+            users = [n for n in flow.users.get(at, ()) if flow.operations[n].phase == phase]
+            shared = all(map(self.other.has, operation.results))
+            if shared or (users and cleared.issuperset(users)) or operation.name == "detach":
+                cleared.add(at)
+            if operation.line and self._is_edited(operation.line):
+                where = place(operation.line)
+                lines[where] = lines.get(where, True) and at in cleared
+        return {where for where, is_cleared in lines.items() if is_cleared}
+
     def divergence(self, votes: list[_Vote], other: "_Side") -> Divergence:
         """Say what happens at the first line, and how many other edits are harmless."""
-        flow, operation = self.flow, self.flow.operations[votes[0].at]
+        operation = self.flow.operations[votes[0].at]
         alike = (other.flow.operations[at] for at in other.suspects)
         given = Pool(operation.operands, self.tolerance)
         twin = next(
             (o for o in alike if o.name == operation.name and all(map(given.has, o.operands))), None
         )
         likeness = [other.wrong.find(value) for value in self.suspects.get(votes[0].at, ())[:1]]
-        last: dict[Place, int] = {
-            place(o.line): at
-            for at, o in enumerate(flow.operations)
-            if o.line and o.phase == operation.phase and self._is_edited(o.line)
-        }
-        accused = [*(v.line for v in votes), *(flow.operations[at].line for at in self.suspects)]
+        harmless = self._harmless(operation.phase) - {place(vote.line) for vote in votes[:1]}
         return Divergence(
             operands_agree=votes[0].at in self.suspects
             and all(map(self.other.has, operation.operands)),
@@ -271,5 +282,5 @@ class _Side:
             if twin and twin.arguments != operation.arguments
             else None,
             backward=operation.phase == "backward",
-            harmless_edits=len(last.keys() - {place(line) for line in accused if line}),
+            harmless_edits=len(harmless),
         )

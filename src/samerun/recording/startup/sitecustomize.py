@@ -23,16 +23,18 @@ def _run(spec: Any) -> None:
     spec.loader.exec_module(module)
 
 
+def what_is_lacking() -> str:
+    """Say what this Python needs before it can record; nothing if it can."""
+    if sys.version_info < (3, 11):  # noqa: UP036
+        return f"{sys.executable} is older than Python 3.11, which samerun needs"
+    missing = " ".join(name for name in _NEEDED if importlib.util.find_spec(name) is None)
+    return missing and f"its Python lacks packages. Run: {sys.executable} -m pip install {missing}"
+
+
 def _start() -> None:
     try:
-        if sys.version_info < (3, 11):  # noqa: UP036
-            raise ImportError(f"{sys.executable} is older than Python 3.11, which samerun needs")
-        missing = [name for name in _NEEDED if importlib.util.find_spec(name) is None]
-        if missing:
-            raise ImportError(
-                f"its Python lacks {', '.join(missing)}. "
-                f"Install with: {sys.executable} -m pip install {' '.join(missing)}"
-            )
+        if what_is_lacking():
+            raise ImportError(what_is_lacking())
         if "samerun" not in sys.modules:
             _run(PathFinder.find_spec("samerun", [os.path.dirname(_PACKAGE)]))
         importlib.import_module("samerun.recording.launcher").record_child(**_SETTINGS)

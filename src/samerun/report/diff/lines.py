@@ -59,7 +59,7 @@ def _short(file: str) -> str:
 def _what_happens(found: Divergence) -> Iterator[str]:
     sentences = ["In its backward pass:"] * (found.backward and found.operands_agree)
     sentences += ["Its operands agree."] * found.operands_agree
-    if found.arguments is not None:
+    if found.arguments is not None and found.factor is None:
         ours, theirs = (side.split(", ") for side in found.arguments)
         reference, candidate = (
             ", ".join(item for item in one if item not in other) or "the default"
