@@ -161,7 +161,7 @@ class Linen:
         if "batch_stats" in variables:
             first, second = self.statistics
             variables["batch_stats"] = {"bn": first, "res": {"bn": second}}
-        return model, variables, model.apply
+        return model, variables, jax.jit(model.apply)
 
 
 class Nnx(Linen):
@@ -196,7 +196,7 @@ class Nnx(Linen):
         return norm
 
     def finish(self, model, x):
-        return model, model, lambda model, x: model(x)
+        return model, model, nnx.jit(lambda model, x: model(x))
 
 
 class Equinox:
@@ -237,7 +237,7 @@ class Equinox:
 
     def finish(self, model, x):
         state = eqx.nn.State(model)
-        return model, model, lambda model, x: jax.vmap(model, (0, None))(x, state)
+        return model, model, eqx.filter_jit(lambda model, x: jax.vmap(model, (0, None))(x, state))
 
 
 LIBRARIES = {"Linen": Linen, "NNX": Nnx, "Equinox": Equinox}

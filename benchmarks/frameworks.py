@@ -25,12 +25,11 @@ def blamed(result):
 
 
 def ports(folder):
-    import jax
     from framework_cases import FAULTS, LIBRARIES, original, port
 
     def compared(reference, library, model, batch, fault=None):
         ported, weights, apply, x = port(library, model, batch, fault)
-        candidate = recorded(folder / "port", ported, lambda: jax.jit(apply)(weights, x))
+        candidate = recorded(folder / "port", ported, lambda: apply(weights, x))
         return samerun.compare(reference, candidate, align=True)
 
     clean, right = [], []

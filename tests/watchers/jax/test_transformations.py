@@ -260,3 +260,27 @@ def test_running_statistics_in_a_state_are_buffers(watched):
         "ema_state_index.0",
         "ema_state_index.1",
     ]
+
+
+def test_fields_that_are_functions_or_numbers_are_left_alone(folder):
+    def double(x):
+        return 2 * x
+
+    with samerun.record(folder()) as run:
+        run.watch_everything("equinox")
+
+        class Scaled(eqx.Module):
+            weight: jax.Array
+            factor: float = 3.0
+            activation: object = eqx.field(static=True, default=double)
+            default: object = double
+
+            def __call__(self, x):
+                return self.activation(x * self.weight) * self.factor
+
+        plain = run.watch(Scaled(X[0], default=None), "scaled")
+        jax.jit(call)(plain, X)
+
+    assert Scaled(X[0]).default is double
+    assert entries(run.path)["output", "output", 0].model == "scaled"
+    assert "__init_subclass__" not in vars(eqx.Module)

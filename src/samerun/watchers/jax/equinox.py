@@ -58,7 +58,9 @@ class Equinox(ObjectLibrary):
                 items = [(name, leaf, is_numeric(leaf) and not is_inexact(leaf))]
             for key, value, buffer in items:
                 if is_numeric(value):
-                    reading.outline.weights.append(Weight(key, owner, value.shape, buffer))
+                    number = not value.shape and getattr(value, "weak_type", False)
+                    weight = Weight(key, owner, value.shape, buffer, optional=number)
+                    reading.outline.weights.append(weight)
                     reading.values.append(value)
 
 

@@ -30,6 +30,8 @@ class Weight(NamedTuple):
     shape: tuple[int, ...]
     buffer: bool = False
     tied: tuple[str, ...] = ()
+    optional: bool = False
+    """It may be a Python number outside `jax.jit`, so a module is recognised without it."""
 
 
 Signature = tuple[str | None, frozenset[str]]
@@ -48,7 +50,7 @@ class Outline:
     def signatures(self) -> dict[str, Signature]:
         """The signature of each module."""
         below: dict[str, set[str]] = {path: set() for path in ("", *self.types)}
-        for name in (n for w in self.weights if not w.buffer for n in (w.name, *w.tied)):
+        for name in self.shapes:
             parts = name.split(".")
             for depth in range(len(parts)):
                 below.get(".".join(parts[:depth]), set()).add(".".join(parts[depth:]))
@@ -65,7 +67,8 @@ class Outline:
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each trainable weight, by each of its names."""
-        return {n: w.shape for w in self.weights if not w.buffer for n in (w.name, *w.tied)}
+        trained = (weight for weight in self.weights if not (weight.buffer or weight.optional))
+        return {name: w.shape for w in trained for name in (w.name, *w.tied)}
 
     @cached_property
     def first_names(self) -> dict[str, str]:

@@ -6,6 +6,7 @@ They have no `__call__` in a base class, so each module class's own methods are 
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 import types
 from collections import Counter
@@ -136,7 +137,8 @@ class ObjectLibrary(Library):
             return
         self._hooked.add(cls)
         # A method may come from a mixin that is no module, so it is wrapped where it is used.
-        for name in {name for owner in cls.__mro__ for name in vars(owner)}:
+        fields = {name for owner in cls.__mro__ for name in inspect.get_annotations(owner)}
+        for name in {name for owner in cls.__mro__ for name in vars(owner)} - fields:
             owner = next(owner for owner in cls.__mro__ if name in vars(owner))
             plain = vars(owner)[name]
             own = owner.__module__.partition(".")[0] == self.base.__module__.partition(".")[0]
@@ -149,7 +151,10 @@ class ObjectLibrary(Library):
 
     def _wrapper(self, name: str, plain: Any) -> Callable[..., Any]:
         @functools.wraps(plain, updated=("__dict__",) * isinstance(plain, types.FunctionType))
-        def method(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def method(*args: Any, **kwargs: Any) -> Any:
+            if not (args and isinstance(args[0], self.base)):  # called through its class
+                return plain(*args, **kwargs)
+            module, args = args[0], args[1:]
             proceed = functools.partial(plain.__get__(module, type(module)), *args, **kwargs)
             return self.calls.handle(self, module, name, plain, args, kwargs, proceed)
 

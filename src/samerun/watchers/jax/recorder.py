@@ -155,6 +155,7 @@ class Recorder:
         return lambda *arguments: None if self.closed else safely(*arguments)
 
     def _enter(self, call: Call, values: list[Value]) -> None:
+        self._leave(call)  # its last run may have failed inside compiled code
         count = len(call.inputs.tapped)
         weights = [value.replica() for value in values[count:]]
         if call.is_anchor:
