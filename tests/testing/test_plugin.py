@@ -120,3 +120,26 @@ def test_a_dithered_test_stores_the_noise_run_that_later_runs_use(python, script
     assert [status("plain", "--samerun-update"), status("other")] == [0, 1]
     assert [status("dither"), status("other")] == [0, 0]
     assert (tmp_path / "__samerun__" / "test_it" / "test_centre.noise").is_dir()
+
+
+def test_a_port_meets_the_stored_reference(python, script):
+    source = """
+        import os, numpy, pytest
+        PORT = "PORT" in os.environ
+        x = numpy.random.default_rng(0).normal(size=(4, 9))
+
+        @pytest.mark.samerun(align=True)
+        def test_aligned(samerun):
+            rows = x[::-1] if PORT else x
+            samerun.log("start" if PORT else "x", rows)
+            samerun.log("end" if PORT else "y", rows**2)
+
+        @pytest.mark.samerun(rename={"start": "x"})
+        def test_renamed(samerun):
+            samerun.log("start" if PORT else "x", x)
+    """
+    path = script(source, "test_it.py")
+
+    python("-m", "pytest", "-q", "--samerun-update", path)
+
+    assert "2 passed" in python("-m", "pytest", "-q", path, env={"PORT": "1"}).stdout

@@ -196,7 +196,9 @@ def test_a_padded_and_shuffled_batch_against_single_prompts(watched, side):
 
     def batch(mask, ids=ids):
         positions = ((ids != 0).cumsum(1) - 1).clamp(0)
-        return watched(llama(), lambda m: m(ids, attention_mask=mask, position_ids=positions))
+        return watched(
+            llama(), lambda m: m(position_ids=positions, attention_mask=mask, input_ids=ids)
+        )
 
     single, padded = watched(llama(), lambda m: [m(p[None]) for p in prompts]), batch(mask)
 
@@ -458,3 +460,23 @@ def test_ranks_against_one_process(watched, script, tmp_path):
         )
         assert clean.verdict == "close", str(clean)
         assert (faulty.culprit.module, faulty.culprit.cause) == fault
+
+
+def test_a_model_s_own_loss_over_micro_batches(watched):
+    def run(parts, train, model=None):
+        def program(model):
+            for ids in IDS.chunk(parts):
+                loss = model(ids, labels=ids).loss / parts
+                if train:
+                    loss.backward()
+
+        return watched((model or llama()).requires_grad_(train), program)
+
+    evaluated = run(1, False), run(2, False)
+
+    whole = run(1, True)
+
+    assert aligned(whole, run(2, True)).verdict == "close"
+    assert blamed(whole, run(2, True, scaled(llama(), "model.norm")))[0] == "model.norm"
+    assert aligned(*evaluated).verdict == "inconclusive"
+    assert aligned(*evaluated, ignore="output.loss").verdict == "close"

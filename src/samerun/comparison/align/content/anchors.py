@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from samerun.comparison.align.content.inputs import Input, exact_keys, near_keys
-from samerun.comparison.align.content.layouts import spread
+from samerun.comparison.align.content.layouts import as_numbers, spread
 from samerun.comparison.align.content.relation import Relation
 from samerun.comparison.align.content.sequences import Pairs, pair_rows
-from samerun.comparison.align.content.streams import ALL_CALLS, Forward, Tensor
+from samerun.comparison.align.content.streams import Forward, Tensor
 from samerun.core.dtypes import Array
 from samerun.core.precision import coarser
 
@@ -44,13 +44,20 @@ def find_relations(reference: Forward, candidate: Forward) -> list[Relation]:
 
 def _inputs(forward: Forward) -> tuple[list[Tensor], list[Tensor]]:
     """Return what the models were given, the likeliest first, and the first other tensors."""
-    tensors = [t for t in forward.tensors if t.streams[0].occurrence != ALL_CALLS]
+    tensors = [t for t in forward.tensors if not t.is_loop]
     data = [tensor for tensor in tensors if tensor.is_data]
     # A method's arguments, such as a prompt, stand for fewer passes than those of its calls.
     data = [t for t in data if any(not s.first.extended for s in t.streams)] or data
-    data.sort(key=lambda tensor: (tensor.constant, tensor.first.size == 1))
+    data.sort(key=lambda tensor: (tensor.constant, -_variety(tensor)))
     rest = [tensor for tensor in tensors if not (tensor.is_data or tensor.constant)]
     return data[:_FIRST_MANY], (rest if rest or data else tensors)[:_FIRST_MANY]
+
+
+def _variety(tensor: Tensor) -> int:
+    """Count, up to a few, the different steps from one element to the next. Masks and positions
+    have two or three, and cannot tell samples apart."""
+    starts = [e.source.view(e).reshape(-1)[:1024] for e in tensor.streams[0].entries[:16]]
+    return min(len(np.unique(np.diff(as_numbers(np.concatenate(starts))))), 8)
 
 
 def _by_value(

@@ -6,7 +6,8 @@ from samerun.comparison.align.alignment import Match, Pair
 from samerun.comparison.align.content.rebuild import weight_of
 from samerun.comparison.align.content.step import StepAlignment
 from samerun.comparison.align.content.streams import is_numeric
-from samerun.comparison.align.content.weights import WeightLinks, key_of, whole_link
+from samerun.comparison.align.content.weight_links import key_of, whole_link
+from samerun.comparison.align.content.weights import WeightLinks
 from samerun.comparison.align.content.wording import some
 from samerun.comparison.align.shards import as_gap
 from samerun.core.entry import Entry

@@ -7,9 +7,10 @@ rounding that follows, so there a difference that heals leaves the verdict open.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
-from samerun.comparison.align.content.matching import Link, Matcher, is_scaled
+from samerun.comparison.align.content.links import Link, Matcher, is_scaled
 from samerun.comparison.align.content.streams import Tensor
 from samerun.comparison.align.content.weights import ALIKE
 
@@ -48,8 +49,10 @@ def drop_healed(matcher: Matcher) -> list[Healed]:
             level = max(level, link.typical) if steady else level
     shown: dict[Tensor, float] = {}
     healed = []
+    # Where nothing paired lies downstream, only the results can vouch for a tensor.
+    ends = max((link.worst for tensor, link in links.items() if tensor.result), default=math.inf)
     for tensor in reversed(matcher.reference.tensors):
-        after = max((shown.get(fed, 0.0) for fed in tensor.feeds), default=0.0)
+        after = max((shown.get(fed, 0.0) for fed in tensor.feeds), default=ends)
         shown[tensor] = after
         if (link := links.get(tensor)) is None:
             continue

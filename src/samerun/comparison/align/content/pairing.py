@@ -22,7 +22,8 @@ from samerun.comparison.align.content.streams import (
     qualified,
 )
 from samerun.comparison.align.content.training import pair_weights
-from samerun.comparison.align.content.weights import Key, WeightLinks, key_of
+from samerun.comparison.align.content.weight_links import Key, key_of
+from samerun.comparison.align.content.weights import WeightLinks
 from samerun.comparison.align.content.wording import how_weight, some
 from samerun.comparison.align.entries import identity
 from samerun.comparison.align.rename import MARK, is_alignment

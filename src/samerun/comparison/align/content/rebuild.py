@@ -9,9 +9,9 @@ from msgspec import structs
 
 from samerun.comparison.align.alignment import REBUILT
 from samerun.comparison.align.content.layouts import Table, as_slice, contiguous
-from samerun.comparison.align.content.matching import Piece
+from samerun.comparison.align.content.links import Piece
 from samerun.comparison.align.content.relation import Rows
-from samerun.comparison.align.content.weights import WeightLink
+from samerun.comparison.align.content.weight_links import WeightLink
 from samerun.core import dtypes
 from samerun.core.digest import summarise
 from samerun.core.dtypes import Array

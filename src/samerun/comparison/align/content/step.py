@@ -10,11 +10,13 @@ from msgspec import structs
 from samerun.comparison.align.alignment import Match, Pair
 from samerun.comparison.align.content.anchors import find_relations
 from samerun.comparison.align.content.healing import Healed, drop_healed
-from samerun.comparison.align.content.matching import Link, Matcher, Pins
+from samerun.comparison.align.content.links import Link, Matcher, Pins
+from samerun.comparison.align.content.matching import match_tensors
 from samerun.comparison.align.content.rebuild import activation_of, borrowing
 from samerun.comparison.align.content.streams import ALL_CALLS, Forward, Stream, Tensor, qualified
 from samerun.comparison.align.content.training import Backward, pair_weights
-from samerun.comparison.align.content.weights import ALIKE, WeightLinks, owner_of, whole_link
+from samerun.comparison.align.content.weight_links import owner_of, whole_link
+from samerun.comparison.align.content.weights import ALIKE, WeightLinks
 from samerun.comparison.align.content.wording import how_rows, how_tensor, some
 from samerun.comparison.align.entries import identity
 from samerun.comparison.correspondence import Paired
@@ -50,7 +52,7 @@ def align_step(
     ours, theirs = Forward(match.reference), Forward(match.candidate)
     matcher = Matcher(ours, theirs, find_relations(ours, theirs), weights)
     if matcher.relations:
-        matcher.match(pins)
+        match_tensors(matcher, pins)
         healed = drop_healed(matcher)
         found.pairs += _forward_pairs(matcher)
         _describe(found, matcher, healed)
@@ -212,7 +214,7 @@ def _describe(found: StepAlignment, matcher: Matcher, healed: list[Healed]) -> N
         lone_names = [
             tensor.streams[0].name
             for tensor in forward.tensors
-            if tensor.streams[0].occurrence != ALL_CALLS and forward.content(tensor) not in contents
+            if not tensor.is_loop and forward.content(tensor) not in contents
         ]
         if lone_names:
             amount = count(len(lone_names), "tensor")
@@ -238,7 +240,10 @@ def _check_results(found: StepAlignment, matcher: Matcher, pins: Pins, trains: b
         if (link := links.get(tensor)) is None:
             # The loss of a whole batch has no counterpart among those of its parts.
             if not (trains and tensor.first.size == 1) and pins.get(tensor.streams[0].name, True):
-                found.doubts.append(f"The candidate returns nothing like the reference's {name}.")
+                found.doubts.append(
+                    f"The candidate returns nothing like the reference's {name}. "
+                    "If that is meant, --ignore it."
+                )
         elif link.rows.lacking:
             found.doubts.append(f"The candidate lacks {count(link.rows.lacking, 'row')} of {name}.")
     paired = [tensor for tensor in results if tensor in links]

@@ -82,6 +82,11 @@ class Tensor:
         return self.first.kind == "input" and is_outermost(self.first)
 
     @property
+    def is_loop(self) -> bool:
+        """Whether it is a stack of the calls that one pass made of a module."""
+        return self.streams[0].occurrence == ALL_CALLS
+
+    @property
     def is_cache(self) -> bool:
         """Whether it lies in an object that a model returns beside its results."""
         return self.first.holder is not None and self.first.kind == "output" and not self.result
@@ -205,7 +210,7 @@ class Forward:
         made: dict[Module, Tensor] = {}
         following = None
         for tensor in reversed(self.tensors):
-            if tensor.streams[0].occurrence == ALL_CALLS:
+            if tensor.is_loop:
                 tensor.feeds = [following] if following else []
                 continue
             takers = [

@@ -12,11 +12,12 @@ from msgspec import structs
 from samerun.comparison.align.alignment import Pair
 from samerun.comparison.align.content.healing import has_healed
 from samerun.comparison.align.content.layouts import Table, as_numbers
-from samerun.comparison.align.content.matching import Link, Matcher, Piece, probes
+from samerun.comparison.align.content.links import Link, Matcher, Piece, probes
 from samerun.comparison.align.content.ranks import ON_RANK
 from samerun.comparison.align.content.rebuild import activation_of, rebuilt, weight_of
 from samerun.comparison.align.content.streams import Stream
-from samerun.comparison.align.content.weights import Key, WeightLink, WeightLinks, key_of
+from samerun.comparison.align.content.weight_links import Key, WeightLink, key_of
+from samerun.comparison.align.content.weights import WeightLinks
 from samerun.comparison.align.entries import identity
 from samerun.comparison.align.shards import as_gap, content
 from samerun.core.entry import WEIGHT_KINDS, Entry

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from samerun.comparison.align.content.matching import Link
+from samerun.comparison.align.content.links import Link
 from samerun.comparison.align.content.relation import Relation
-from samerun.comparison.align.content.weights import WeightLink
+from samerun.comparison.align.content.weight_links import WeightLink
 from samerun.core.dtypes import Array
 from samerun.core.entry import Entry
 from samerun.core.text import count, plain
