@@ -203,7 +203,71 @@ def decoded_translation():
     return Port(net, whole, copy.deepcopy(net), decode, sites)
 
 
-CASES = [
-    streamed_recurrence, stacked_experts, folded_batch_norm, left_padding, packed_sequences,
-    reordered_heads, decoded_translation,
+def looped_cell():
+    """An LSTM's last state, against a loop over a cell, sequence first."""
+
+    class Whole(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.lstm = nn.Embedding(20, 16), nn.LSTM(16, 40, batch_first=True)
+            self.head = nn.Linear(40, 12)
+
+        def forward(self, ids):
+            return self.head(self.lstm(self.table(ids))[1][0][-1])
+
+    class Loop(nn.Module):
+        def __init__(self, whole):
+            super().__init__()
+            self.words, self.cell, self.out = whole.table, nn.LSTMCell(16, 40), whole.head
+            self.cell.load_state_dict({k[:-3]: v for k, v in whole.lstm.state_dict().items()})
+
+        def forward(self, ids, state=None):
+            for column in ids:
+                state = self.cell(self.words(column), state)
+            return self.out(state[0])
+
+    whole, ids = Whole(), torch.randint(20, (5, 7))
+    sites = {"words": ("table",), "out": ("head",)}
+    return Port(whole, lambda m: m(ids), Loop(copy.deepcopy(whole)), lambda m: m(ids.T), sites)
+
+
+def pointwise_chunks():
+    """Pointwise convolutions over a signal, against linear layers on its chunks."""
+    net = nn.Sequential(nn.Conv1d(6, 24, 1), nn.GELU(), nn.Conv1d(24, 10, 1))
+    port, x = nn.Sequential(nn.Linear(6, 24), nn.GELU(), nn.Linear(24, 10)), torch.randn(2, 6, 20)
+    port.load_state_dict({name: w.squeeze(-1) for name, w in net.state_dict().items()})
+    chunks = lambda m: [m(chunk) for chunk in data(m, x).mT.split(5, 1)]  # noqa: E731
+    return Port(net, lambda m: m(x), port, chunks, same("0", "1"))
+
+
+def removed_weight_norm():
+    """An upsampler with weight norm, against its plain weights in a shuffled batch."""
+    port = nn.Sequential(
+        nn.Conv1d(8, 16, 3, padding=1), nn.LeakyReLU(), nn.ConvTranspose1d(16, 12, 4, 2, 1),
+        nn.LeakyReLU(), nn.Conv1d(12, 1, 5, padding=2), nn.Tanh(),
+    )  # fmt: skip
+    net, x = copy.deepcopy(port), torch.randn(3, 8, 30)
+    for layer in net[::2]:
+        nn.utils.parametrizations.weight_norm(layer)
+    return Port(net, lambda m: m(x), port, lambda m: m(data(m, x).roll(1, 0)), same("0", "2", "4"))
+
+
+def repeated_heads():
+    """Grouped-query attention, against plain attention whose keys and values are copies."""
+    net = language_model(hf.MistralForCausalLM, num_key_value_heads=2, head_dim=16)
+    port = language_model(hf.MistralForCausalLM, num_key_value_heads=4, head_dim=16)
+    weights, ids = net.state_dict(), torch.randint(60, (2, 10))
+    for name in [name for name in weights if name.endswith(("k_proj.weight", "v_proj.weight"))]:
+        weights[name] = weights[name].view(2, 16, 64).repeat_interleave(2, 0).flatten(0, 1)
+    port.load_state_dict(weights)
+    sites = same(*(f"model.layers.1.self_attn.{name}_proj" for name in "qvo"))
+    return Port(net, lambda m: m(ids), port, lambda m: m(ids), sites)
+
+
+FITTED = [stacked_experts, folded_batch_norm, reordered_heads, decoded_translation]
+"""These led to changes in the alignment."""
+HELD_OUT = [
+    streamed_recurrence, left_padding, packed_sequences, looped_cell, pointwise_chunks,
+    removed_weight_norm, repeated_heads,
 ]  # fmt: skip
+CASES = FITTED + HELD_OUT

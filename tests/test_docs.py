@@ -40,7 +40,9 @@ def test_links_lead_somewhere():
 
 @pytest.mark.framework
 def test_the_readme_opens_with_the_demo(monkeypatch):
-    command, *shown, _ = re.findall(r"```console\n(.*?)```", PAGES[0].read_text(), re.S)[0].splitlines()
+    command, *shown, _ = re.findall(r"```console\n(.*?)```", PAGES[0].read_text(), re.S)[
+        0
+    ].splitlines()
     *start, old, new = shlex.split(command)
     monkeypatch.chdir(ROOT)
 

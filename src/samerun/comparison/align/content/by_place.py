@@ -81,12 +81,14 @@ def by_place(matcher: Matcher, tensor: Tensor) -> Link | None:
     """The counterpart may be a tensor that the reference had earlier, if work was skipped."""
     if tensor.is_loop:
         return None
-    named = matcher.candidate.by_name.get(tensor.streams[0].name)
-    choice = tensor.is_data or tensor.first.selects or tensor.first.kind == "value"
-    if not (tensor.floating or choice):
-        return None
     options = [other for stream in tensor.streams for other in _same_place(matcher, stream)]
-    options = options if tensor.floating else [named] if named else []
+    chosen = tensor.is_data or tensor.first.selects or tensor.first.kind == "value"
+    if not tensor.floating and chosen:
+        options = [other for other in options if other.name == tensor.streams[0].name]
+    elif not tensor.floating:  # indices count where they go into a table that both runs have
+        shared = (o for o in options if any(matcher.shares_weights(s, o) for s in tensor.streams))
+        link = matcher.nearest(tensor, (o for o in shared if o.tensor not in matcher.takers))
+        return replace(link, evidence="place") if link and link.worst else None
     free = [other for other in options if other.tensor not in matcher.takers]
     earlier = [o for o in options if o not in free and matcher.takers[o.tensor].time < tensor.time]
     link = matcher.nearest(tensor, free, _permutations(matcher, tensor))
