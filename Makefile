@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
+# The tests start hundreds of Pythons, and each would compile every module anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-quick test-pythons lint benchmarks browser
 
 demo: .venv/demo-installed
@@ -42,5 +45,5 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/%-installed: requirements/%.txt requirements/demo.txt pyproject.toml src/samerun/core/native.c | $(BIN)/pip
-	$(BIN)/pip install --quiet -r $<
+	$(BIN)/pip install --quiet --no-compile -r $<
 	@touch $@

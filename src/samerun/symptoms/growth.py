@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 
-import ml_dtypes
+import numpy as np
 
 from samerun.core.dtypes import by_name, family
 from samerun.core.entry import Entry
@@ -18,8 +18,13 @@ _POINTS = 5
 
 def largest_number(dtype: str | None) -> float:
     """Return the largest finite number of a float dtype, and infinity for any other."""
-    is_float = dtype is not None and family(dtype) == "float"
-    return float(ml_dtypes.finfo(by_name(dtype or "")).max) if is_float else math.inf
+    if dtype is None or family(dtype) != "float":
+        return math.inf
+    if dtype in np.sctypeDict and by_name(dtype).kind == "f" and by_name(dtype).itemsize > 1:
+        return float(np.finfo(dtype).max)
+    import ml_dtypes  # It takes a second to load, which every diff would pay.
+
+    return float(ml_dtypes.finfo(by_name(dtype)).max)
 
 
 def narrowest_dtype(entry: Entry) -> str | None:

@@ -88,7 +88,9 @@ def by_place(matcher: Matcher, tensor: Tensor) -> Link | None:
     elif not tensor.floating:  # indices count where they go into a table that both runs have
         shared = (o for o in options if any(matcher.shares_weights(s, o) for s in tensor.streams))
         link = matcher.nearest(tensor, (o for o in shared if o.tensor not in matcher.takers))
-        return replace(link, evidence="place") if link and link.worst else None
+        # Indices that the candidate's script passed in are no fault of the code between.
+        wrong = link and link.worst and not matcher.candidate.was_given(link.pieces[0].stream)
+        return replace(link, evidence="place") if link and wrong else None
     free = [other for other in options if other.tensor not in matcher.takers]
     earlier = [o for o in options if o not in free and matcher.takers[o.tensor].time < tensor.time]
     link = matcher.nearest(tensor, free, _permutations(matcher, tensor))

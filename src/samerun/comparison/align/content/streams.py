@@ -150,6 +150,11 @@ class Forward:
         """Return what a result shares with the inner tensor that it passes on."""
         return tuple(entry.digest and entry.digest.hash for entry in tensor.streams[0].entries)
 
+    def was_given(self, stream: Stream) -> bool:
+        """Whether the program passed one of a stream's tensors to a model."""
+        given = {e.digest for t in self.tensors if t.is_data for e in t.streams[0].entries}
+        return any(entry.digest in given for entry in stream.entries)
+
     def copies_of(self, stream: Stream) -> list[Stream]:
         """Return the same stream on other ranks, where it has these shapes and other values."""
         model, shapes = (
