@@ -119,12 +119,15 @@ FITTED = {
     ),
     "distilgpt2": pretrained("distilbert/distilgpt2", 768, "h.3.mlp.c_fc"),
     "DINOv2 small": pretrained("facebook/dinov2-small", 384, "encoder.layer.6.mlp.fc1", 56),
+    "E5 small": pretrained("intfloat/e5-small-v2", 384, "encoder.layer.7.attention.self.value"),
 }
 HELD_OUT = {
     "GPT-NeoX": Case(partial(small, hf.GPTNeoXForCausalLM), "gpt_neox.layers.1.attention.dense"),
     "GRU": Case(Recurrent, "inner"),
     "BERT": Case(partial(small, hf.BertForMaskedLM), "bert.encoder.layer.1.output.dense"),
-    "E5 small": pretrained("intfloat/e5-small-v2", 384, "encoder.layer.7.attention.self.value"),
+    "MiniLM reranker": pretrained(
+        "cross-encoder/ms-marco-MiniLM-L6-v2", 384, "encoder.layer.4.attention.self.value"
+    ),
     "OPT": Case(partial(small, hf.OPTForCausalLM, ffn_dim=128), "model.decoder.layers.1.fc1"),
     "ResNet-50": pretrained(
         "microsoft/resnet-50", 2048, "encoder.stages.1.layers.1.layer.1.convolution", 32
@@ -185,7 +188,7 @@ class Backward(torch.autograd.Function):
 
 def one_token(y, size):
     factors = torch.ones_like(y)
-    factors[1, 3] = 1 - size  # in an image, one feature map
+    factors[(1, 3) if y.ndim > 2 else 19] = 1 - size  # in an image, one feature map
     return y * factors
 
 

@@ -79,7 +79,11 @@ def hold(
     most = limit.scale + partly * max(limit.aligned, LIMITS.scale_stray * figures.spread)
     if abs(figures.scale) * share > most and is_scaled(figures, math.prod(shape)):
         if over <= limit.doubt * above:
-            return "different", Excess("scale", abs(figures.scale), most / share)
+            # Where a few directions dominate a tensor, much of a random error lies along them.
+            minor = abs(figures.scale) < LIMITS.scale_minor * figures.spread
+            doubtful = minor and abs(figures.scale) * share <= limit.doubt * most
+            excess: Excess | None = Excess("scale", abs(figures.scale), most / share)
+            return "unchecked" if doubtful else "different", excess
     elif figures.row_scale * share > limit.row_scale * above and over <= limit.doubt * above:
         return "different", Excess(
             "row_scale", figures.row_scale, limit.row_scale / share, _row(measured, shape)

@@ -38,6 +38,7 @@ class Limits:
     scale_sure = 0.6  # below this share, errors from weights that have trained apart may be it
     scale_aligned = 0.5  # as up to this much of such an error lies along the signal
     scale_stray = 0.15  # and this much of any other, as when noise flattens a softmax
+    scale_minor = 0.5  # below this share, a change of scale near its limit is in doubt
     scale_sigmas = 6  # and this far beyond what random errors would give
     scale_elements = 32  # too few to tell below this
     term_elements = 256  # too few to tell the terms of a sum apart
