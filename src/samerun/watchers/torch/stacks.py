@@ -36,7 +36,7 @@ class Stacks:
 
     def __init__(self) -> None:
         self._origins: dict[str, Any] = {}
-        self._lines: dict[tuple[CodeType, int], Line] = {}
+        self._lines: dict[tuple[CodeType, int, bool], Line] = {}
         self._project = project_folder()
 
     def read(self, frame: FrameType | None, until: object) -> tuple[Line | None, tuple[Line, ...]]:
@@ -57,7 +57,7 @@ class Stacks:
             elif origin == "optimizer" and not stack:
                 return None, ()
             elif origin in ("project", "library", "torch"):
-                stack.append(line := self._line(frame, origin))
+                stack.append(line := self._line(frame, origin, near=chosen is None))
                 chosen = chosen or (line if origin == "project" else None)
                 library = library or (line if origin == "library" else None)
             if chosen and len(stack) >= _DEEPEST:
@@ -79,8 +79,10 @@ class Stacks:
             return "library"
         return None if file.startswith(_STANDARD) else "project"
 
-    def _line(self, frame: FrameType, origin: Any) -> Line:
-        code, number = key = frame.f_code, frame.f_lineno or 0
+    def _line(self, frame: FrameType, origin: Any, near: bool) -> Line:
+        """Parsing a file is slow, so a library's far frames go without what they read."""
+        parsed = origin == "project" or (origin == "library" and near)
+        code, number, _ = key = frame.f_code, frame.f_lineno or 0, parsed
         if key not in self._lines:
             source = linecache.getlines(code.co_filename, frame.f_globals)
             file = storable(self._shown(code.co_filename))
@@ -88,7 +90,7 @@ class Stacks:
             def text(at: int) -> str:
                 return storable(mask_code("".join(source[at - 1 : at]).strip())[:_WIDEST])
 
-            readers = lines_read_by("".join(source), number) if origin != "torch" else {}
+            readers = lines_read_by("".join(source), number) if parsed else {}
 
             def reads(reader: int) -> tuple[Line, ...]:
                 own = (at for at in readers if readers[at] == reader)
