@@ -40,6 +40,7 @@ while True:
     loss.backward()
     optimizer.step()
 """
+RENAMED = "nn.Sequential(nn.Linear(8, 8), Gate())", "nn.Linear(8, 8), Gate()"
 HALF = "enabled=False", "enabled=True"
 
 
@@ -88,6 +89,17 @@ def test_a_fault_takes_two_more_which_stop_at_its_step(investigate):
 
     assert line(result) == "return x * y * 1.01"
     assert runs(result)[2:] == ["1 step with the operations of model.1.1"] * 2
+
+
+def test_programs_with_other_names_are_aligned(investigate):
+    result = investigate([], [RENAMED, ("x * y", "x * y * 1.01")])
+
+    assert (result.culprit.module, result.culprit.candidate_module) == ("1.1", "2")
+    assert line(result) == "return x * y * 1.01"
+
+
+def test_other_names_alone_are_no_difference(investigate):
+    assert investigate([], [RENAMED]).exit_status == 0
 
 
 def test_a_loss_is_led_to_its_line_in_the_script(investigate):

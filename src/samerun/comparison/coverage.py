@@ -21,6 +21,9 @@ def not_covered(comparison: Comparison, runs: dict[str, Run], watched: bool) -> 
     yield from _of_recordings(runs, watched)
     if comparison.alignment and comparison.verdict == "different":
         yield from comparison.alignment.doubts
+    with_ops = [side for side, run in runs.items() if run.coverage and run.coverage.ops]
+    if len(with_ops) == 1 < len(runs) and comparison.first_inexact:
+        yield f"Only the {with_ops[0]} was recorded with --ops, which can change the last bits."
     if comparison.ignore:
         yield f"Ignored: {plain(shlex.join(comparison.ignore))}"
     if comparison.later_steps:

@@ -173,7 +173,9 @@ class Pipeline:
             verdict = "inconclusive"
         focus = None
         if lead and lead.culprit:
-            lead.culprit, focus = with_lines(lead.culprit, lead.pair, pairing.runs, self._findings)
+            lead.culprit, focus = with_lines(
+                lead.culprit, lead.pair, pairing.runs, self._findings, not by_content
+            )
         comparison = Comparison(
             verdict=verdict,
             culprit=lead.culprit if lead else None,

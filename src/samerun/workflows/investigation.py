@@ -64,16 +64,24 @@ class Investigation:
         result = self._settled(self._first())
         return result if result.verdict == "different" else self._widened(result)
 
-    def _runs(self, why: str, **options: Any) -> list[Run]:
+    def _runs(self, why: str, candidate_ops: str = "", **options: Any) -> list[Run]:
         options = {"stop_after": self._steps, **self._mode, **options}
-        return [program.run(why, **options) for program in self._programs]
+        theirs = {**options, "ops": candidate_ops} if candidate_ops else options
+        return [self._programs[0].run(why, **options), self._programs[1].run(why, **theirs)]
 
     def _compare(self, runs: Sequence[Run], **options: Any) -> Comparison:
-        return compare(*runs, ignore=self._ignore, **options)
+        return compare(*runs, ignore=self._ignore, align=self._aligned, **options)
 
     def _first(self) -> Comparison:
-        runs = self._runs("to compare the two")
+        runs, self._aligned = self._runs("to compare the two"), False
         result = self._compare(runs)
+        if result.suggests_align or _may_be_renamed(result):
+            self._programs[0].logbook.say("Their names or layouts differ. Pairing them by value")
+            aligned = compare(*runs, ignore=self._ignore, align=True)
+            unplaced = result.culprit is None or result.culprit.cause in ("structure", "parameter")
+            decides = aligned.exit_status == 0 or (aligned.verdict == "different" and unplaced)
+            if result.suggests_align or decides:
+                result, self._aligned = aligned, True
         if not any(_ends_a_step(run) for run in runs):
             self._remarks.append(
                 "Neither command ended a step, so all its work counts as step 0. "
@@ -86,6 +94,7 @@ class Investigation:
         reference = self._programs[0]
         first = reference.run("", stop_after=self._steps)
         closer = self._closer(result)
+        closer.pop("candidate_ops", None)
         why = "to see whether it repeats itself" + " and to find the line" * ("ops" in closer)
         against = partial(compare, first, ignore=self._ignore)
         found = against(reference.run(why, again="ops" not in closer, **closer))
@@ -234,7 +243,9 @@ class Investigation:
             return options
         in_module = culprit.cause in ("forward", "backward") and culprit.reason != "loss"
         options["ops"] = glob.escape(_full_name(culprit)) if in_module else SCRIPT
-        if not self._aligned:
+        if self._aligned and in_module and culprit.candidate_module is not None:
+            options["candidate_ops"] = glob.escape(culprit.candidate_module or culprit.model)
+        elif not self._aligned:
             step = culprit.finding.step
             options["steps"] = f"{step if in_module else max(step - 1, 0)}:{step + 1}"
         return options
@@ -270,6 +281,13 @@ class Investigation:
 
 def _full_name(culprit: Culprit) -> str:
     return ".".join(filter(None, (culprit.model, culprit.module)))
+
+
+def _may_be_renamed(result: Comparison) -> bool:
+    """A refactor that renames, adds or inlines one module leaves a few entries without a pair."""
+    lone = (found for found in result.findings if found.status in ("missing", "extra"))
+    permuted = result.culprit is not None and result.culprit.reason == "permuted"
+    return permuted or any(found.model and found.reason != "no_step" for found in lone)
 
 
 def _moved(comparison: Comparison) -> bool:

@@ -118,6 +118,10 @@ def test_recording_operations_changes_no_bit(watched, name):
     assert {o.phase for o in samerun.load(runs[1]).operations} == {"forward", "backward"}
 
 
+def test_a_diff_with_a_run_without_operations_warns_of_their_last_bits(logged):
+    assert "--ops" in samerun.compare(logged(1.0), logged(2.0, ops="*")).not_covered[0]
+
+
 def test_compiled_code_stays_compiled_and_says_that_it_was_not_seen(watched):
     graphs = []
     model = torch.compile(Inner().linear, backend=lambda graph, _: graphs.append(graph) or graph)

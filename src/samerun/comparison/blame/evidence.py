@@ -16,7 +16,7 @@ def with_lines(
     pair: Outcome,
     runs: Sequence[Run],
     findings: Sequence[Finding],
-    twins: bool = True,
+    twins: bool,
 ) -> tuple[Culprit, Focus]:
     """Return the culprit with its lines, if both runs have its operations, and what the ranking
     of setup changes needs to know of it."""
@@ -26,14 +26,14 @@ def with_lines(
     if culprit.cause == "structure" or not all(r.coverage and r.coverage.ops for r in runs):
         return culprit, focus
     sides = []
-    for run, entry in zip(runs, entries, strict=True):
+    modules = culprit.module, culprit.module if twins else culprit.candidate_module
+    for run, entry, module in zip(runs, entries, modules, strict=True):
         known = entry or pair.entry
         operations = run.read_operations(known.rank, known.step)
         if culprit.cause in ("input", "update") and known.step:  # a step ends at the next call
             earlier = run.read_operations(known.rank, known.step - 1)
             operations = [*(one for one in earlier if one.module is None), *operations]
         inside = culprit.cause in ("forward", "backward") and culprit.reason != "loss"
-        module = known.module if known.kind == "output" else culprit.module
         sides.append(Evidence(operations, entry, module if inside else None))
     if not all(_covers(side) for side in sides):
         return culprit, focus

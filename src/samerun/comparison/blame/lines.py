@@ -84,6 +84,13 @@ def _tolerance(values: list[Value], error: float | None, drift: float) -> float:
     return min(math.sqrt(noise * fault), _MOST_ROUNDINGS * noise, fault / 2)
 
 
+def _reads_values(operation: Operation, phase: str) -> bool:
+    """`ones_like` and `new_zeros` read only a shape, and autograd detaches what it saves."""
+    name = operation.name
+    idle = name == "detach" or name.endswith("_like") or name.startswith("new_")
+    return operation.phase == phase and not idle
+
+
 @dataclass
 class _Side:
     evidence: Evidence
@@ -255,11 +262,11 @@ class _Side:
         own = [at for at, operation in enumerate(flow.operations) if operation.phase == phase]
         for at in reversed(own):
             operation = flow.operations[at]
-            users = [n for n in flow.users.get(at, ()) if flow.operations[n].phase == phase]
+            users = [n for n in flow.users.get(at, ()) if _reads_values(flow.operations[n], phase)]
             shared = all(map(self.other.has, operation.results))
-            if shared or (users and cleared.issuperset(users)) or operation.name == "detach":
+            if at not in self.suspects and (shared or (users and cleared.issuperset(users))):
                 cleared.add(at)
-            if operation.line and self._is_edited(operation.line):
+            if operation.line and operation.name != "detach" and self._is_edited(operation.line):
                 where = place(operation.line)
                 lines[where] = lines.get(where, True) and at in cleared
         return {where for where, is_cleared in lines.items() if is_cleared}

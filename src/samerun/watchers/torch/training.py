@@ -5,6 +5,7 @@ import gc
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import chain, compress, starmap, tee
 from types import FrameType
 from typing import Any
 
@@ -163,4 +164,7 @@ def _instances(*bases: type) -> list[Any]:
     while pending:
         kinds.add(kind := pending.pop())
         pending += type.__subclasses__(kind)
-    return [obj for obj in gc.get_objects() if type(obj) in kinds]
+    # In one call that runs no Python, so no other thread runs while every object is held. One that
+    # was building a tuple would fail with a SystemError.
+    objects, again = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
+    return list(compress(objects, map(kinds.__contains__, map(type, again))))
