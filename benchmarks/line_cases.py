@@ -20,15 +20,14 @@ from torch import nn
 from torch.nn import functional as F
 """
 LOOP = """
-half = os.environ["PRECISION"]
-dtype = torch.bfloat16 if half == "weights" else torch.float32
+half = os.environ["PRECISION"] == "autocast"
 torch.manual_seed(0)
-model = Model().to(dtype)
+model = Model()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 for step in range(100):
     inputs, targets = batch()
-    with torch.autocast("cpu", torch.bfloat16, enabled=half == "autocast"):
-        outputs = model(inputs.to(dtype) if inputs.is_floating_point() else inputs)
+    with torch.autocast("cpu", torch.bfloat16, enabled=half):
+        outputs = model(inputs)
     optimizer.zero_grad()
     objective(outputs.float(), targets).backward()
     optimizer.step()

@@ -1,9 +1,9 @@
 """How often `explain` names the line of a one-line fault that stands among harmless refactors.
 
-    python benchmarks/lines.py [float32 | autocast | weights]... [MODEL]...
+    python benchmarks/lines.py [float32 | autocast]... [MODEL]...
 
-`autocast` and `weights` are two ways to train in bfloat16. The scripts run in this process, which
-spares each of some thousand runs the import of torch.
+`autocast` trains in bfloat16. The scripts run in this process, which spares each of some hundred
+runs the import of torch.
 """
 
 import gc
@@ -27,7 +27,7 @@ from samerun.workflows.commands import Recorded
 from samerun.workflows.investigation import Investigation
 from samerun.workflows.programs import Logbook, Program
 
-PRECISIONS = ("float32", "autocast", "weights")
+PRECISIONS = ("float32", "autocast")
 STEPS = 2
 
 
