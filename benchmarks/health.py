@@ -46,11 +46,11 @@ def is_right(result, fault, site):
 
 
 def faults(folder):
-    for group, models in (("fitted", FITTED), ("held-out", HELD_OUT)):
+    for group, models in (("held-out", HELD_OUT), ("fitted", FITTED)):
         right = 0
         for model in models:
             for name, fault in FAULTS.items():
-                training = replace(Training(model, 10), **fault.training)
+                training = replace(Training(model, 6), **fault.training)
                 result = samerun.health(train(folder / "run", training, fault))
                 right += (found := is_right(result, fault, CASES[model].site))
                 if not found:

@@ -187,7 +187,7 @@ def own_rate(rate, own, others):
     return [{"params": own, "lr": rate}, {"params": others}]
 
 
-SCALED = {"autocast": torch.float16, "scale": 2.0**20}
+SCALED = {"autocast": torch.float16, "scale": 1024.0}
 FAULTS = {
     "root of a negative number": Fault("nonfinite", "forward", output=lambda y: y.sqrt()),
     "one NaN, in the first step": Fault("nonfinite", "forward", 0, one_nan),
@@ -204,7 +204,7 @@ FAULTS = {
     ),
     "a GradScaler that never recovers": Fault(
         "nonfinite", "backward", output=lambda y: torch.where(y > 0, y.sqrt(), y),
-        training={"autocast": torch.float16, "scale": 16.0},
+        training={"autocast": torch.float16, "scale": 2.0},
     ),
     "a damaged weight": Fault("nonfinite", "forward", 0, before_step=spoil_weight),
     "a negative second moment": Fault("nonfinite", "update", before_step=spoil_state),

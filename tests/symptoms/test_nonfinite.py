@@ -244,3 +244,9 @@ def test_a_nan_from_another_rank_is_not_born_here(tmp_path, monkeypatch, faulty,
 
     assert [(s.ranks, s.step, s.module) for s in result.symptoms] == [((faulty,), 2, "site")]
     assert f"step 2, rank {faulty}," in str(result)
+
+
+def test_an_infinite_loss_is_not_the_scalers_doing(check):
+    result = check(network(), 4, scale=1024.0, loss=lambda y, n: y.float().mean() / (n != 2))
+
+    assert places(result.faults) == [("nonfinite", "loss", 2, "forward", "")]

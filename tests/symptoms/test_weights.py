@@ -156,3 +156,11 @@ def test_schedules(check, rate, status, reasons):
     )
 
     assert (result.exit_status, {s.reason for s in result.symptoms}) == (status, reasons)
+
+
+def test_a_running_average_that_the_optimizer_holds_is_healthy(check):
+    def average(step):
+        for parameter in model.first.parameters():
+            parameter.data *= 0.99
+
+    assert check(model := network(torch.detach), 3, between=average).symptoms == ()

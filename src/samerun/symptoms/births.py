@@ -46,7 +46,8 @@ def may_be_mask(entry: Entry) -> bool:
     if entry.kind not in (*FORWARD, "value", *WEIGHT_VALUE_KINDS) or not entry.shape:
         return False
     if (counts := counts_of(entry)) is None:
-        return entry.digest.nonfinite < entry.size
+        trained = entry.kind in WEIGHT_VALUE_KINDS and not entry.buffer
+        return entry.digest.nonfinite < entry.size and not trained
     return not (counts.nan or counts.above)
 
 

@@ -49,7 +49,7 @@ class DeadEnds:
         outputs = [entry for entry in self._outputs.get(module, ()) if entry.size]
         if not outputs:
             return "not_called", weight.module or ""
-        if any(map(self._is_reached, outputs)):
+        if self._is_live(module) or module in self._learning:
             # A pretrained model keeps weights for other tasks, such as a mask token.
             alone = module not in self._inner and module not in self._learning
             return "bypassed" if alone else "not_used", weight.module or ""

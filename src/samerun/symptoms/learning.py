@@ -55,7 +55,7 @@ class Learning:
                 continue
             if (weight := weights.get((entry.model, entry.name))) is None:
                 weight = weights[entry.model, entry.name] = _Weight(entry.digest.hash)
-            if weight.given is None:
+            if not weight.given_nonzero:
                 _see_again(weight, entry)
             if weight.trainable is None and entry.trainable and backward:
                 weight.trainable = entry
@@ -105,7 +105,7 @@ class Learning:
                 meant = weight.given or (
                     not self.optimizer_steps and first and first.model in learning
                 )
-                if first and not (weight.changed and not weight.given):
+                if first and not weight.changed:  # a running average needs no gradient
                     yield from self._without_gradient(weight, first, bool(meant))
             elif weight.given is None:
                 if weight.unchanged_after_gradient and not weight.changed:

@@ -19,6 +19,7 @@ from samerun.symptoms.births import (
     habit_of,
     may_be_mask,
 )
+from samerun.symptoms.growth import largest_number
 from samerun.symptoms.steps import Site, SortedStep, WeightKey
 from samerun.symptoms.thresholds import THRESHOLDS
 
@@ -189,8 +190,10 @@ class NonFinite:
         """Whether training went on from a model's output, so that its loss and gradients decide."""
         if habit_of(output) in self.habits:
             return True
-        kinds = ("gradient",) if self._early else ("loss", "gradient")
-        return any(e.position > output.position for kind in kinds for e in step.of[kind][-1:])
+        after = [*step.of["loss"][-1:], *step.of["gradient"][-1:]]
+        if self._early:  # with no loss to ask, the gradients speak for it
+            after = after * all(map(_is_finite, step.of["parameter_gradient"]))
+        return any(entry.position > output.position for entry in after)
 
     def _is_spoiled_gradient(self, step: SortedStep, entry: Entry) -> bool:
         if entry.kind in ("parameter_gradient", "optimizer_gradient", "loss"):
@@ -217,7 +220,7 @@ def _may_be_scaled(step: SortedStep, loss: Entry) -> bool:
     counts = counts_of(loss)
     earlier = (e for e in step.nonfinite if e.kind in FORWARD and e.position < loss.position)
     return (
-        (step.loss_scale or 0) > THRESHOLDS.lowest_loss_scale
+        (step.loss_scale or 0) > math.sqrt(largest_number(loss.dtype))
         and not (counts and counts.nan)
         and all(map(may_be_mask, earlier))
     )

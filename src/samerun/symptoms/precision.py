@@ -130,7 +130,7 @@ class _Judge:
         backward = found.kind in BACKWARD
         limit = flow.limit * (THRESHOLDS.gradient_loss if backward else 1)
         lost = _error(found) > limit and found.reason != "noise"
-        if (lost and (node.excused if node else entry.selects)) or (lost and entry.random):
+        if lost and (node.excused if node else entry.selects or entry.random):
             self._excused.add(module or model or "")
             return
         if (
