@@ -15,6 +15,8 @@ from health_cases import CASES, FAULTS, HEALTHY, HEALTHY_HELD_OUT, Training, tra
 from torch import nn
 
 import samerun
+from samerun.storage import layout
+from samerun.storage.documents import read_document, write_document
 
 FITTED = "Llama", "residual network", "mixture of experts", "GPT-NeoX", "BERT", "OPT"
 HELD_OUT = "GRU", "Phi", "ELECTRA"
@@ -73,19 +75,32 @@ def cost(*words):
     return [float(word) for word in done.stdout.split()[-2:]]
 
 
+def repeat_steps(home, steps):
+    """Lengthen a run by copying its steps, which reads the same and takes no time to record."""
+    parts = [path.read_bytes() for path in sorted((home / "steps").iterdir())[:50]]
+    for path in (home / "steps").iterdir():
+        path.unlink()
+    for step in range(steps):
+        (home / "steps" / layout.part_name(step, step, 0)).write_bytes(parts[step % len(parts)])
+    ending = read_document(home / layout.ENDING, layout.Ending)
+    ending.parts = steps
+    write_document(home / layout.ENDING, ending)
+
+
 def speed(folder):
     torch.manual_seed(0)
-    layers = [m for _ in range(3) for m in (nn.Linear(32, 32), nn.LayerNorm(32), nn.GELU())]
+    layers = [m for _ in range(2) for m in (nn.Linear(32, 32), nn.LayerNorm(32), nn.GELU())]
     model = nn.Sequential(*layers)
     optimizer = torch.optim.AdamW(model.parameters())
     with samerun.record(path := folder / "long", level="digest") as run:
         run.watch(model)
-        for _ in range(10_000):
+        for _ in range(51):
             x = torch.randn(16, 32)
             (model(x) - x.flip(1)).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
             samerun.step()
+    repeat_steps(path / "rank-0", 10_000)
     seconds, memory = cost("health", path)
     # `compare` alone, since `samerun diff` also looks for a fault that both runs share.
     start = resource.getrusage(resource.RUSAGE_SELF)

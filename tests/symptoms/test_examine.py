@@ -74,3 +74,11 @@ def test_a_damaged_run_is_an_error(logged):
 
     with pytest.raises(samerun.SamerunError, match="truncated"):
         samerun.health(run)
+
+
+def test_a_file_of_tensors_is_not_called_healthy(tmp_path):
+    np.save(tmp_path / "weights.npy", np.full(3, np.nan))
+
+    for path in (tmp_path / "weights.npy", FIXTURES / "checkpoint"):
+        with pytest.raises(samerun.SamerunError, match="not a recorded run"):
+            samerun.health(path)

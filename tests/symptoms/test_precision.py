@@ -62,7 +62,8 @@ def test_it_names_rotary_angles_in_bfloat16_and_passes_them_in_float32(judged, a
 class Table(nn.Module):
     def __init__(self):
         super().__init__()
-        angles = torch.arange(512, dtype=torch.bfloat16)[:, None] * (torch.arange(16) / 7).bfloat16()
+        positions = torch.arange(512, dtype=torch.bfloat16)
+        angles = positions[:, None] * (torch.arange(16) / 7).bfloat16()
         self.register_buffer("waves", angles.sin())
 
     def forward(self, x):
@@ -96,8 +97,8 @@ def test_an_overflow_that_leaves_a_finite_result(judged):
 
 
 def test_gradients_that_underflow(judged):
-    assert judged(lambda: [], torch.float16, factor=1e-5).culprit.cause == "backward"
-    assert judged(lambda: [], torch.float16, factor=1024).verdict == "close"
+    assert judged(list, torch.float16, factor=1e-5).culprit.cause == "backward"
+    assert judged(list, torch.float16, factor=1024).verdict == "close"
 
 
 def test_random_numbers_choices_and_harmless_cancellation_are_no_loss(judged):
@@ -116,4 +117,17 @@ def test_random_numbers_choices_and_harmless_cancellation_are_no_loss(judged):
 
 
 def test_a_program_in_float32_has_nothing_to_lose(judged):
-    assert str(judged(lambda: [], torch.float32)).startswith("IDENTICAL")
+    assert str(judged(list, torch.float32)).startswith("IDENTICAL")
+
+
+def test_other_data_in_the_second_run_is_no_loss(folder):
+    half, wide = folder(), folder()
+    for seed, (path, options) in enumerate(((half, {}), (wide, {"widen": True, "replay": half}))):
+        batch = torch.randn(8, 16, generator=torch.Generator().manual_seed(seed))
+        with samerun.record(path, level="full", ops="*", **options) as run:
+            run.watch(nn.Linear(16, 4).bfloat16())((batch * 2).bfloat16())
+    runs = samerun.load(wide), samerun.load(half)
+
+    result = judge_precision(samerun.compare(*runs), *runs)
+
+    assert (result.verdict, "other data" in str(result)) == ("close", True)

@@ -163,4 +163,6 @@ def test_a_running_average_that_the_optimizer_holds_is_healthy(check):
         for parameter in model.first.parameters():
             parameter.data *= 0.99
 
-    assert check(model := network(torch.detach), 3, between=average).symptoms == ()
+    model = network(torch.detach)
+
+    assert check(model, 3, between=average).symptoms == ()

@@ -1,12 +1,16 @@
 """Reading a run once, step by step, through every check."""
 
+import os
 import shlex
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from samerun.core.errors import UsageError
 from samerun.core.run import Run
 from samerun.core.text import count
+from samerun.storage import layout
+from samerun.storage.documents import read_json
 from samerun.symptoms.episodes import nonfinite_symptoms
 from samerun.symptoms.history import HistoryBuilder
 from samerun.symptoms.learning import Learning
@@ -28,7 +32,7 @@ class _Rank:
         coverage = run.coverage
         self.nonfinite = NonFinite(
             filtered=bool(coverage and (coverage.include or coverage.exclude)),
-            early=coverage is None and not run.flat,
+            early=coverage is None,
         )
         self.learning, self.updates, self.spikes = Learning(), LostUpdates(), Spikes()
         self.has_model = self.has_backward = False
@@ -44,6 +48,12 @@ class _Rank:
                 check.read(step)
 
 
+def is_recorded(path: str | os.PathLike[str]) -> bool:
+    """Whether a path holds a run that samerun recorded. No other file has digests."""
+    manifest = Path(path, layout.MANIFEST)
+    return manifest.is_file() and read_json(manifest, layout.Manifest).kind == "run"
+
+
 def examine(
     run: Run,
     progress: Callable[[float], None] | None = None,
@@ -52,6 +62,8 @@ def examine(
     with_history: bool = True,
 ) -> Health:
     """Return the symptoms of a run, up to and including `last_step`."""
+    if not is_recorded(run.path):
+        raise UsageError(f"{run.path} is not a recorded run. Make one with samerun record")
     if run.replayed:
         raise UsageError(f"{run.path} is a replay, so its values are another run's; check that one")
     steps = {
@@ -167,6 +179,11 @@ def _not_checked(run: Run, ranks: list[_Rank]) -> dict[str, str]:
             not any(r.learning.optimizer_steps for r in ranks),
             _WEIGHT_CHECKS[:2],
             "no optimizer's step was recorded",
+        ),
+        (
+            not any(r.learning.has_trainable for r in ranks),
+            ("no_gradient",),
+            "no weight is recorded as trainable",
         ),
         (
             not any(r.spikes.had_history for r in ranks),

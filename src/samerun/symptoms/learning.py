@@ -44,6 +44,11 @@ class Learning:
         self.backward_steps = self.optimizer_steps = 0
         self._skips = False
 
+    @property
+    def has_trainable(self) -> bool:
+        """Whether any weight is known to require a gradient."""
+        return any(weight.trainable for weight in self._weights.values())
+
     def read(self, step: SortedStep) -> None:
         """Take the next step."""
         weights, backward = self._weights, step.has_backward

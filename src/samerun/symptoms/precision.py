@@ -130,7 +130,8 @@ class _Judge:
         backward = found.kind in BACKWARD
         limit = flow.limit * (THRESHOLDS.gradient_loss if backward else 1)
         lost = _error(found) > limit and found.reason != "noise"
-        if lost and (node.excused if node else entry.selects or entry.random):
+        other_data = code is None and entry.kind == "input" and not (node and node.origin)
+        if lost and (other_data or (node.excused if node else entry.selects or entry.random)):
             self._excused.add(module or model or "")
             return
         if (
@@ -178,8 +179,8 @@ class _Judge:
             yield f"In float32 the program made other calls, such as {min(self.unpaired)}."
         if self._excused:
             yield (
-                f"{count(len(self._excused), 'module')}, such as {min(self._excused)}, drew other "
-                "random numbers or made another discrete choice in float32."
+                f"{count(len(self._excused), 'module')}, such as {min(self._excused)}, had other "
+                "random numbers, other data or another discrete choice in float32."
             )
         if self._cast:
             yield (

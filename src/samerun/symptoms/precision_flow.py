@@ -5,6 +5,7 @@ learned to attend. So each operation's result is measured too.
 """
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -108,15 +109,25 @@ class ErrorFlow:
                 node.origin = lossy[0].origin if lossy else None
             elif error > self.limit and not node.excused:
                 node.origin = lossy[0].origin if lossy else node
-                draws = operation.name.startswith(_DRAWS) or "dropout" in operation.name
-                chosen = family(value.dtype) == "integer" or (
-                    partner and _resized(operation, partner)
-                )
-                if not lossy and (draws or chosen):
+                if not lossy and partner and self._is_other_work(node, partner):
                     node.origin, node.excused = None, True
                 elif lossy and floats > 1 and node.origin is not None:
                     self.losses.append(Loss(node.origin, operation))
             self._made.setdefault(value.digest.hash, []).append(node)
+
+    def _is_other_work(self, node: Node, partner: Operation) -> bool:
+        """Whether a result differs for a reason other than precision: random numbers, a discrete
+        choice, or other data from a loader."""
+        operation = node.operation
+        constants = {re.sub(r"\w*dtype=[\w.]+|[, ]", "", o.arguments) for o in (operation, partner)}
+        return (
+            operation.name.startswith(_DRAWS)
+            or "dropout" in operation.name
+            or family(node.value.dtype) == "integer"
+            or [v.shape for v in operation.results] != [v.shape for v in partner.results]
+            or len(constants) > 1
+            or any(maker is None and (error or 0) > self.limit for maker, error in node.feeds)
+        )
 
     def blamed(self, origin: Node) -> list[Operation]:
         """Return where the precision is lost, likeliest first: the last rounding before the error
@@ -156,10 +167,6 @@ def _rounds(node: Node) -> bool:
 
 def _is_half(value: Value) -> bool:
     return (mantissa_bits(value.dtype) or 52) < 23
-
-
-def _resized(operation: Operation, partner: Operation) -> bool:
-    return [v.shape for v in operation.results] != [v.shape for v in partner.results]
 
 
 def _errors(half: Sequence[Value], wide: Sequence[Value] | None) -> list[float | None]:

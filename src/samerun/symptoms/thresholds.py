@@ -25,7 +25,7 @@ class Thresholds:
     stuck_steps = 2  # some optimizers use their first step to find a step size
     stalled_steps = 5  # a weight that stops moving may only have met a few easy batches
     # Precision.
-    lost_roundings = 12  # what a module may lose on its own; docs/precision.md has the clean ones'
+    lost_roundings = 12  # what a module may lose on its own; clean ones lose about 1
     gradient_loss = 4  # times as much for a gradient, whose terms cancel
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from samerun.comparison.result import Comparison
 from samerun.report.health.text import blocks
 from samerun.storage.opening import open_run
-from samerun.symptoms.examine import examine
+from samerun.symptoms.examine import examine, is_recorded
 from samerun.symptoms.result import Symptom
 
 _SHOWN = 3
@@ -13,15 +13,17 @@ _SHOWN = 3
 
 def with_shared_faults(comparison: Comparison) -> Comparison:
     """Return the comparison with its `shared_faults`. Its verdict stays as it is."""
-    if comparison.replayed or (reference := open_run(comparison.reference)).flat:
+    if comparison.replayed or not all(
+        map(is_recorded, (comparison.reference, comparison.candidate))
+    ):
         return comparison
     last = comparison.first.step if comparison.stopped and comparison.first else None
-    known = examine(reference, last_step=last, with_history=False).faults
+    known = examine(open_run(comparison.reference), last_step=last, with_history=False).faults
     if not known:  # the usual case, which spares reading the candidate
         return comparison
     own = examine(open_run(comparison.candidate), last_step=last, with_history=False)
     # Runs with other names for their modules have the step and the phase to go by.
-    renamed = bool(comparison.rename or getattr(comparison, "aligned", False))
+    renamed = bool(comparison.rename or comparison.alignment)
 
     def key(fault: Symptom) -> object:
         return fault.kind, (fault.step, fault.phase) if renamed else (fault.model, fault.module)

@@ -111,7 +111,9 @@ def _step_ticks(history: History) -> list[tuple[float, str]]:
     if not history.steps:
         return []
     first, last = history.steps[0], history.steps[-1]
-    steps = MaxNLocator(10, integer=True, steps=[1, 2, 5, 10]).tick_values(first, max(last, first + 1))
+    steps = MaxNLocator(10, integer=True, steps=[1, 2, 5, 10]).tick_values(
+        first, max(last, first + 1)
+    )
     return [(_x(history, int(n)), f"{int(n):,}") for n in steps if first <= n <= last]
 
 
