@@ -164,8 +164,9 @@ def test_a_graph_passes_files_and_names_the_task_that_failed(load, tmp_path):
         ({"a": task(APPEND)}, "'a' needs 'text'"),
         ({"a": task(APPEND, text="x", other=1)}, "no input 'other'"),
         ({"a": task({"url": "https://example.invalid/a.yaml"})}, "downloads nothing"),
+        ({"a": task({"url": "a\0" * 999})}, "does not exist"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_graph_is_refused_before_any_task_runs(load, tmp_path, tasks, words):
     first = task(shell('touch "$0"', [], [], str(tmp_path / "ran")))

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 import msgspec
 
@@ -85,9 +86,12 @@ def from_yaml(path: Path) -> Spec:
 
 def referenced_file(reference: Reference, graph_file: Path) -> Path:
     """Return the file of a task's component: at a local `url`, or else a copy with its digest."""
-    url = urlsplit(reference.url or "")
-    if reference.url and url.scheme in ("", "file"):
-        return graph_file.parent / (unquote(url.path) if url.scheme else reference.url)
+    url = reference.url or ""
+    if url and ("://" not in url or url.startswith("file://")):
+        file = graph_file.parent / (url if "://" not in url else unquote(url[len("file://") :]))
+        if not os.path.isfile(file):
+            raise MissingError(f"{graph_file} needs {plain(url, 300)}, which does not exist")
+        return file
     files = graph_file.parent.rglob("*.y*ml") if reference.digest else iter(())
     for file in itertools.islice(files, _MOST_SEARCHED):
         if file.is_file() and file.stat().st_size <= MAX_YAML_BYTES:

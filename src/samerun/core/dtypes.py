@@ -14,7 +14,8 @@ from samerun.core.errors import FormatError
 Array = NDArray[Any]
 Family = Literal["float", "complex", "integer", "opaque"]
 
-_OPAQUE_NAME = re.compile(r"[<|][SUV]\d{1,9}|<[Mm]8(\[\d{0,9}\w{1,2}\])?")
+_OPAQUE_NAME = re.compile(r"[<|][SUV]\d{1,9}|<[Mm]8(\[([1-9]\d{0,8})?[a-zA-Z]{1,2}\])?")
+"""NumPy crashes on a unit of zero days, so that is no name."""
 _NUMERIC_NAME = re.compile(r"bool|(u?int|b?float|b?complex)\d\w*")
 
 

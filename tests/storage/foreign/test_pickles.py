@@ -222,9 +222,10 @@ def doubled(levels, key=None):
         (b"\x80\4\x8e" + (2**60).to_bytes(8, "little"), "past its end"),
         (b"\x80\2h\5.", "nothing to work on"),
         (pickle.dumps([Encoded() for _ in range(999)], 2), "repeats a large argument"),
+        (pickle.dumps(np.zeros(1, "M8[7D]")).replace(b"K\7", b"K\0"), r"M8\[0D"),
         (pickle.dumps(1) * 2, "after its pickle"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_pickle_past_the_limits_is_refused(tmp_path, content, cause):
     (tmp_path / "a.pkl").write_bytes(content)

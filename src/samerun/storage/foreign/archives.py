@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import struct
 import zipfile
 import zlib
@@ -168,6 +169,10 @@ def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
         raise LimitError(f"has a header of more than {MAX_HEADER_BYTES >> 20} MB")
     # NumPy offers no reader for version 3, which is version 2 in UTF-8.
     text = stream.read(length).decode("utf-8" if major == 3 else "latin-1")
+    if re.search(
+        r"(8|64)\[[^\]]{0,40}/", text
+    ):  # NumPy's parser divides by what follows, even by 0
+        raise ValueError("its dtype has a fraction for a unit of time")
     # It also cannot read back what it writes for float8_e5m2.
     is_e5m2 = text.startswith("{'descr': '<f1'")
     header = (text.replace("<f1", "|u1") if is_e5m2 else text).encode("ascii", "backslashreplace")

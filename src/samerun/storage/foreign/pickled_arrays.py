@@ -229,11 +229,18 @@ def numpy_dtype(call: Instance, known: dict[int, np.dtype[Any]], depth: int = 0)
     elif code[0] in "Mm":
         unit, count = rest[2][1][:2]
         unit = unit if isinstance(unit, str) else _bytes_of(unit).fetch().tobytes().decode()
-        dtype = np.dtype(order + code + ("" if unit == "generic" else f"[{count:d}{unit}]"))
+        name = f"<{code}" + ("" if unit == "generic" else f"[{count:d}{unit}]")
+        dtype = dtypes.by_name(name).newbyteorder(_byte_order(order))
     else:
-        dtype = np.dtype("O" if code[0] == "O" else order + code)
+        dtype = np.dtype("O" if code[0] == "O" else _byte_order(order) + code)
     known[id(call)] = dtype
     return dtype
+
+
+def _byte_order(order: Any) -> Any:
+    if order not in ("<", ">", "|", "="):
+        raise ValueError("an array has no byte order")
+    return order
 
 
 def numpy_array(dtype: np.dtype[Any], shape: Any, data: Any, fortran: bool = False) -> Lazy:
