@@ -13,7 +13,10 @@ pytestmark = pytest.mark.framework
 
 KERAS = """
 import sys
-sys.modules.update(dict.fromkeys(["tensorflow", "sklearn", "pandas", "matplotlib"]))  # slow, and optional
+class WithoutSlowOptions:
+    def find_spec(name, *_):
+        if name in ("tensorflow", "sklearn", "pandas", "matplotlib"): raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, WithoutSlowOptions)
 import keras, numpy as np, samerun
 from keras import layers
 
@@ -92,10 +95,8 @@ def test_keras_on_torch(tmp_path, script, python):
 
 
 def test_several_devices_and_keras_on_jax(tmp_path, script, python):
-    parallel = (
-        "import keras; keras.distribution.set_distribution(keras.distribution.DataParallel())"
-    )
-    program = f"{DEVICES}\n{parallel}\n{KERAS}"
+    parallel = "keras.distribution.set_distribution(keras.distribution.DataParallel())"
+    program = DEVICES + KERAS.replace("import layers", f"import layers; {parallel}")
     check_keras(tmp_path, python(script(program), env={"KERAS_BACKEND": "jax"}))
     run = samerun.load(tmp_path / "devices")
 

@@ -42,11 +42,11 @@ class Linen(Library):
             # A method need not be called what its function is.
             is_call = inspect.unwrap(type(module).__call__) is inspect.unwrap(function)
             name = "__call__" if is_call else getattr(function, "__name__", "__call__")
-            if (
-                name in ("setup", "run_setup_only")
-                or module.scope is None
-                or module.is_initializing()
-            ):
+            # Flax passes a function of its own through here to try `setup` out.
+            setting_up = (
+                name == "setup" or getattr(function, "__module__", "") == nn.Module.__module__
+            )
+            if setting_up or module.scope is None or module.is_initializing():
                 return proceed()
             return calls.handle(self, module, name, function, args, kwargs, proceed)
 

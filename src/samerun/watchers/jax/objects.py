@@ -138,11 +138,13 @@ class ObjectLibrary(Library):
         self._hooked.add(cls)
         # A method may come from a mixin that is no module, so it is wrapped where it is used.
         fields = {name for owner in cls.__mro__ for name in inspect.get_annotations(owner)}
-        for name in {name for owner in cls.__mro__ for name in vars(owner)} - fields:
+        for name in {name for owner in cls.__mro__ for name in vars(owner)}:
             owner = next(owner for owner in cls.__mro__ if name in vars(owner))
             plain = vars(owner)[name]
             own = owner.__module__.partition(".")[0] == self.base.__module__.partition(".")[0]
-            public = not own and name[0] != "_" and isinstance(plain, types.FunctionType)
+            # A function may also be the default of a field.
+            is_method = isinstance(plain, types.FunctionType) and name not in fields
+            public = is_method and not own and name[0] != "_"
             if (name == "__call__" or public) and hasattr(plain, "__get__"):
                 if owner is cls or not issubclass(owner, self.base):
                     self.undo.enter_context(replaced(cls, name, self._wrapper(name, plain)))
