@@ -114,6 +114,11 @@ def test_a_run_from_before_optimizers_were_recorded_still_compares(python, tmp_p
     assert "An earlier samerun recorded no losses" in same.not_covered[0]
     assert (other.culprit.step, other.culprit.cause, other.culprit.reason) == (1, "update", None)
 
+    later = FIXTURES / "format-1" / "optimizer-run"  # the same program, with its optimizer's steps
+    assert samerun.compare(later, tmp_path / "same", verify=True).verdict == "identical"
+    assert samerun.compare(later, tmp_path / "other").culprit.reason == "settings"
+    assert [step for step, _ in samerun.load(later).losses] == [0, 1]
+
 
 def test_a_stored_pickle_loads(python):
     programs = FIXTURES / "format-1" / "programs"
