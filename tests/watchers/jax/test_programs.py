@@ -12,11 +12,6 @@ from samerun.storage.documents import read_document, write_document
 pytestmark = pytest.mark.framework
 
 KERAS = """
-import sys
-class WithoutSlowOptions:
-    def find_spec(name, *_):
-        if name in ("tensorflow", "sklearn", "pandas", "matplotlib"): raise ModuleNotFoundError(name)
-sys.meta_path.insert(0, WithoutSlowOptions)
 import keras, numpy as np, samerun
 from keras import layers
 
