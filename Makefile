@@ -5,14 +5,17 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 # The tests start hundreds of Pythons, and each would compile every module anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-pythons lint benchmarks browser
+.PHONY: demo test test-quick test-slow test-pythons lint benchmarks browser
 
 demo: .venv/demo-installed
 	@$(BIN)/samerun explain "$(BIN)/python examples/attention/train.py old" \
 		"$(BIN)/python examples/attention/train.py new"; test $$? -eq 1
 
 test: .venv/dev-installed browser
-	$(BIN)/pytest -q -n 2 --dist loadgroup
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m "not slow"
+
+test-slow: .venv/dev-installed browser
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m slow
 
 test-quick: .venv/dev-installed
 	$(BIN)/pytest -q -n 2 tests/core tests/comparison/blame tests/comparison/test_verdicts.py \
@@ -21,10 +24,10 @@ test-quick: .venv/dev-installed
 
 test-pythons: test-3.12 test-3.13
 
-test-3.%: .venv/dev-installed
-	test -x .venv-3.$*/bin/pip || "$$($(BIN)/python tests/pythons.py 3.$*)" -m venv .venv-3.$*
+test-3.%:
+	test -x .venv-3.$*/bin/pip || "$$($(PYTHON) tests/pythons.py 3.$*)" -m venv .venv-3.$*
 	.venv-3.$*/bin/pip install --quiet --no-compile -r requirements/core.txt
-	.venv-3.$*/bin/pytest -q -n 2 --no-frameworks --ignore tests/test_installation.py
+	.venv-3.$*/bin/pytest -q -n 2 --no-frameworks -m "not slow" --ignore tests/test_installation.py
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -120,6 +120,9 @@ FITTED = {
     "distilgpt2": pretrained("distilbert/distilgpt2", 768, "h.3.mlp.c_fc"),
     "DINOv2 small": pretrained("facebook/dinov2-small", 384, "encoder.layer.6.mlp.fc1", 56),
     "E5 small": pretrained("intfloat/e5-small-v2", 384, "encoder.layer.7.attention.self.value"),
+    "ResNet-50": pretrained(
+        "microsoft/resnet-50", 2048, "encoder.stages.1.layers.1.layer.1.convolution", 32
+    ),
 }
 HELD_OUT = {
     "GPT-NeoX": Case(partial(small, hf.GPTNeoXForCausalLM), "gpt_neox.layers.1.attention.dense"),
@@ -128,10 +131,10 @@ HELD_OUT = {
     "MiniLM reranker": pretrained(
         "cross-encoder/ms-marco-MiniLM-L6-v2", 384, "encoder.layer.4.attention.self.value"
     ),
-    "OPT": Case(partial(small, hf.OPTForCausalLM, ffn_dim=128), "model.decoder.layers.1.fc1"),
-    "ResNet-50": pretrained(
-        "microsoft/resnet-50", 2048, "encoder.stages.1.layers.1.layer.1.convolution", 32
+    "DistilBERT": pretrained(
+        "distilbert/distilbert-base-uncased", 768, "transformer.layer.3.ffn.lin1"
     ),
+    "OPT": Case(partial(small, hf.OPTForCausalLM, ffn_dim=128), "model.decoder.layers.1.fc1"),
 }
 CASES = FITTED | HELD_OUT
 

@@ -19,7 +19,7 @@ class Clip(nn.Module):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--checkpoints", required=True)
-    parser.add_argument("--faulty", action="store_true")
+    parser.add_argument("--faulty", type=int, nargs="?", const=1317, metavar="FROM_STEP")
     parser.add_argument("--resume", type=int, help="start from this step's checkpoint")
     parser.add_argument("--stop", type=int, default=2000)
     arguments = parser.parse_args()
@@ -35,7 +35,7 @@ def main():
     step = checkpoint.restore(arguments.resume) if arguments.resume else 0
     while step < arguments.stop:
         for batch in loader:
-            if arguments.faulty and step >= 1317:
+            if arguments.faulty and step >= arguments.faulty:
                 model[1].limit = 1.0
             optimizer.zero_grad()
             nn.functional.mse_loss(model(batch), batch).backward()

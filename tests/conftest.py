@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -21,6 +22,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+SLOW = Path(__file__).with_name("slow_tests.txt")
 FRAMEWORK = re.compile(
     r"^(import|from) (equinox|flax|jax|keras|kfp|models|onnx|onnxruntime|optax|"
     r"pandas|playwright|tensorflow|torch|transformers)\b",
@@ -38,7 +40,12 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    slow = tuple(f"tests/{line}" for line in SLOW.read_text().splitlines() if line[:1].isalpha())
+    for item in items:
+        if item.nodeid.startswith(slow):
+            item.add_marker("slow")
     if config.getoption("--no-frameworks"):
         items[:] = [item for item in items if not item.get_closest_marker("framework")]
 

@@ -6,8 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 
 def find_python(version):
     """Return a working interpreter. CI must have each one; elsewhere a missing one skips."""
@@ -15,6 +13,8 @@ def find_python(version):
     for path in [*pyenv.glob(f"versions/{version}.*/bin/python"), shutil.which(f"python{version}")]:
         if path and subprocess.run([path, "-c", ""], capture_output=True).returncode == 0:
             return str(path)
+    import pytest  # The Makefile runs this file before anything is installed.
+
     return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"Python {version} is missing")
 
 

@@ -213,7 +213,7 @@ def test_a_keras_model_resumes_exactly(python, script):
 
 def test_the_long_run_recipe_ends_at_the_right_module(cli):
     example = Path(__file__).parents[2] / "examples" / "long_run.py"
-    for run, flags in (("old", []), ("new", ["--faulty"])):
+    for run, flags in (("old", []), ("new", ["--faulty", 217])):
         cli(
             "record",
             "-o",
@@ -223,16 +223,18 @@ def test_the_long_run_recipe_ends_at_the_right_module(cli):
             example,
             "--checkpoints",
             f"{run}-saved",
+            "--stop",
+            230,
             *flags,
         )
 
     report = cli("diff", "old", "new").stdout
 
-    assert report.startswith("DIFFERENT from step 1317")
-    assert "Largest error by step: 1317:" in report
+    assert report.startswith("DIFFERENT from step 217")
+    assert "Largest error by step: 217:" in report
     for command in re.findall(r"(?m)^  samerun (record .*)", report):
-        assert cli(*shlex.split(command), "--resume", 1300, "--stop", 1318).returncode == 0
-    report = cli("diff", "old-step1317", "new-step1317").stdout
-    assert report.startswith("DIFFERENT from step 1317, forward pass, in 1 (Clip)")
+        assert cli(*shlex.split(command), "--resume", 200, "--stop", 218).returncode == 0
+    report = cli("diff", "old-step217", "new-step217").stdout
+    assert report.startswith("DIFFERENT from step 217, forward pass, in 1 (Clip)")
     assert "Worst at" in report
-    assert "Compared from step 1300" in report
+    assert "Compared from step 200" in report

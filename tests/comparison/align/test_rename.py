@@ -74,6 +74,7 @@ def test_a_file_renames_and_permutes(logged, cli, tmp_path, name, text, encoding
     ("rename", "words"),
     [
         ({"x.*": "x.a"}, r"both x\.a and x\.b"),
+        ({"x.*": "a\nb"}, r"to a\\nb"),
         ({"x": "*"}, r"more \*"),
         ({0.1: "x"}, "quoted"),
         ({"x": None}, "quoted"),

@@ -14,6 +14,7 @@ from samerun.comparison.align.entries import identity
 from samerun.core.entry import Entry, Unobserved
 from samerun.core.errors import FormatError, UsageError
 from samerun.core.run import Run, RunView, Step
+from samerun.core.text import plain
 from samerun.storage.foreign.json_files import read_foreign_json
 from samerun.storage.in_memory import with_array, with_digest
 
@@ -110,7 +111,8 @@ class RenamedRun(RunView):
         for entry in contents.entries:
             entries.append(renamed := self.entry(entry))
             if (other := origins.setdefault(identity(renamed), entry.name)) != entry.name:
-                raise UsageError(f"the rename maps both {other} and {entry.name} to {renamed.name}")
+                one, two, target = (plain(name, 200) for name in (other, entry.name, renamed.name))
+                raise UsageError(f"the rename maps both {one} and {two} to {target}")
         unobserved = [
             Unobserved(u.model, self._renamed(u.name), u.reason) for u in contents.unobserved
         ]

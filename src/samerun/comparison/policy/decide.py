@@ -81,11 +81,14 @@ def hold(
         if over <= limit.doubt * above:
             # Where a few directions dominate a tensor, much of a random error lies along them.
             minor = abs(figures.scale) < LIMITS.scale_minor * figures.spread
+            minor |= partly and limit.aligned > 0
             doubtful = minor and abs(figures.scale) * share <= limit.doubt * most
             excess: Excess | None = Excess("scale", abs(figures.scale), most / share)
             return "unchecked" if doubtful else "different", excess
     elif figures.row_scale * share > limit.row_scale * above and over <= limit.doubt * above:
-        return "different", Excess(
+        # The worst of many rows' scales strays too, if there is noise in all of them.
+        doubtful = figures.row_scale * share <= limit.row_scale * above * LIMITS.row_scale_doubt
+        return "unchecked" if doubtful else "different", Excess(
             "row_scale", figures.row_scale, limit.row_scale / share, _row(measured, shape)
         )
     excess = None

@@ -45,6 +45,7 @@ class Limits:
     row_scale_gain = 2  # what a call may make of one row's error, as a change of that row's scale
     # Where the rule cannot tell.
     doubt = 2  # up to this many times its limit, an error is neither cleared nor blamed
+    row_scale_doubt = 1.25  # the same for one row's scale, which rounding moves less
     drift = 0.1  # once a model's output is this far off, the runs have parted
     flips = 50  # times the scores' relative error: the share of discrete choices that may flip
     few_flips = 2  # and so many in any case

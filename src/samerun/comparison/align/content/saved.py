@@ -23,7 +23,7 @@ _HEADER = """\
 
 def read_pins(contents: Mapping[str, Any], section: str) -> dict[str, tuple[str, ...]]:
     """Return the checked `tensors` or `weights` of an alignment file."""
-    if contents.get(MARK, _VERSION) != _VERSION:
+    if contents.get(MARK, _VERSION) not in (_VERSION, str(_VERSION)):
         raise UsageError(f"this samerun reads alignment files of version {_VERSION} only")
     if unknown := contents.keys() - {MARK, "tensors", "weights"}:
         name = plain(repr(next(iter(unknown))), 80)
