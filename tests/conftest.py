@@ -1,6 +1,7 @@
 import itertools
 import os
 import re
+import signal
 import subprocess
 import sys
 import textwrap
@@ -21,6 +22,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A shell ignores Ctrl-C in a background job, and the programs under test would inherit that.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SLOW = Path(__file__).with_name("slow_tests.txt")
 FRAMEWORK = re.compile(
