@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import re
@@ -52,6 +53,13 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("slow")
     if config.getoption("--no-frameworks"):
         items[:] = [item for item in items if not item.get_closest_marker("framework")]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """A recording searches the heap for models once, and here every framework is in it."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
