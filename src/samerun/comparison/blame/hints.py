@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from samerun.comparison.align.content.layouts import Layout, row_hashes
+from samerun.comparison.align.content.layouts import Layout, row_hashes, spread
 from samerun.comparison.measure import kernel
 from samerun.comparison.measure.errors import Bounds
 from samerun.comparison.policy.limits import default_limit, precision_of
@@ -16,6 +16,7 @@ from samerun.core.precision import coarser
 
 _MAX_ELEMENTS = 2**22
 _MAX_AXES = 5
+_MAX_SLICES = 2**18
 
 
 def find_hint(pair: Outcome) -> Hint | None:
@@ -51,7 +52,8 @@ def find_hint(pair: Outcome) -> Hint | None:
 
 
 def shuffled_axis(pair: Outcome) -> int | None:
-    """Return the axis along which the candidate has the reference's slices in another order."""
+    """Return the axis along which the candidate has the reference's slices in another order.
+    A few elements of each slice are looked at."""
     r, c = pair.reference, pair.candidate
     if not (r and c and r.full and c.full and r.dtype and c.dtype) or pair.status != "different":
         return None
@@ -62,7 +64,18 @@ def shuffled_axis(pair: Outcome) -> int | None:
     dtype = coarser(r.dtype, c.dtype)
     for axis in range(len(r.shape)):
         layout = Layout((axis, *(n for n in range(len(r.shape)) if n != axis)), 1)
-        one, other = (row_hashes(layout.table(e.source.view(e)), dtype) for e in (r, c))
+        if not 1 < r.shape[axis] <= _MAX_SLICES:
+            continue
+        columns, blocks = spread(r.size // r.shape[axis], 16), -(-r.shape[axis] // 4096)
+        one, other = (
+            np.concatenate(
+                [
+                    row_hashes(layout.pick(array, rows, columns), dtype)
+                    for rows in np.array_split(np.arange(r.shape[axis]), blocks)
+                ]
+            )
+            for array in (r.source.view(r), c.source.view(c))
+        )
         if (one != other).any() and np.array_equal(np.sort(one), np.sort(other)):
             return axis
     return None
