@@ -262,7 +262,12 @@ class _Side:
         own = [at for at, operation in enumerate(flow.operations) if operation.phase == phase]
         for at in reversed(own):
             operation = flow.operations[at]
-            users = [n for n in flow.users.get(at, ()) if _reads_values(flow.operations[n], phase)]
+            takers = list(flow.users.get(at, ()))
+            for (
+                n
+            ) in takers:  # a detached copy has the same value, and stands in for it from then on
+                takers += flow.users.get(n, ()) if flow.operations[n].name == "detach" else ()
+            users = [n for n in takers if _reads_values(flow.operations[n], phase)]
             shared = all(map(self.other.has, operation.results))
             if at not in self.suspects and (shared or (users and cleared.issuperset(users))):
                 cleared.add(at)

@@ -87,7 +87,7 @@ def hold(
             return "unchecked" if doubtful else "different", excess
     elif figures.row_scale * share > limit.row_scale * above and over <= limit.doubt * above:
         # The worst of many rows' scales strays too, if there is noise in all of them.
-        doubtful = figures.row_scale * share <= limit.row_scale * above * LIMITS.row_scale_doubt
+        doubtful = figures.row_scale * share <= limit.row_scale * LIMITS.row_scale_doubt
         return "unchecked" if doubtful else "different", Excess(
             "row_scale", figures.row_scale, limit.row_scale / share, _row(measured, shape)
         )
