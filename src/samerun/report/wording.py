@@ -2,7 +2,7 @@
 
 from itertools import takewhile
 
-from samerun.comparison.result import Comparison, Finding, Side, Value
+from samerun.comparison.result import Comparison, Culprit, Finding, Side, Value
 from samerun.core.entry import HOLE
 from samerun.core.text import plain, short
 
@@ -128,3 +128,12 @@ def _way_out(found: Finding) -> str:
         return ""
     pattern = "*" + found.name[found.name.find("input.") :]
     return f" (--ignore {plain(pattern, 60)!r} leaves it out)"
+
+
+def module_label(culprit: Culprit) -> str:
+    """Return the culprit's module with its class."""
+    name = culprit.module or culprit.model
+    if culprit.module and culprit.model != "model":
+        name = f"{culprit.model}: {name}"
+    kind = culprit.module_type
+    return plain(name, 90) + (f" ({plain(kind, 40)})" if kind and kind != name else "")

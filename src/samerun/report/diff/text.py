@@ -13,7 +13,15 @@ from samerun.report.diff.pairing import pairing
 from samerun.report.health.precision import render_precision
 from samerun.report.health.text import render_health
 from samerun.report.setup_text import render_changes, render_setup
-from samerun.report.wording import change, difference, entry_name, is_ranked, lead_of, process_name
+from samerun.report.wording import (
+    change,
+    difference,
+    entry_name,
+    is_ranked,
+    lead_of,
+    module_label,
+    process_name,
+)
 from samerun.symptoms.result import Health
 
 _SHOWN = 5
@@ -106,7 +114,7 @@ def headline(comparison: Comparison) -> str:
             return f"{start}, in {entry_name(lead)}"
         phase = _PHASES[culprit.cause]
         phase = "weights" if culprit.cause == "parameter" and culprit.step else phase
-        return f"{start}, {phase}, in {_module(culprit)}"
+        return f"{start}, {phase}, in {module_label(culprit)}"
     if comparison.verdict == "different":
         return "DIFFERENT on another rank"
     if comparison.verdict == "identical":
@@ -133,14 +141,6 @@ def headline(comparison: Comparison) -> str:
         return "INCONCLUSIVE: there was nothing to compare"
     unchecked = count(counts["unchecked"], "entry", "entries")
     return f"INCONCLUSIVE: no difference found, but {unchecked} could not be judged"
-
-
-def _module(culprit: Culprit) -> str:
-    name = culprit.module or culprit.model
-    if culprit.module and culprit.model != "model":
-        name = f"{culprit.model}: {name}"
-    kind = culprit.module_type
-    return plain(name, 90) + (f" ({plain(kind, 40)})" if kind and kind != name else "")
 
 
 def _answer(comparison: Comparison) -> Iterator[str]:
@@ -310,7 +310,7 @@ def faults(comparison: Comparison) -> Iterator[str]:
     if len(found := comparison.faults) > 1:
         yield f"{len(found):,} modules differ on their own"
         for fault in found[: 2 * _SHOWN]:
-            yield f"  {_module(fault)}, {_PHASES[fault.cause]}: {difference(fault.finding)}"
+            yield f"  {module_label(fault)}, {_PHASES[fault.cause]}: {difference(fault.finding)}"
         if len(found) > 2 * _SHOWN:
             yield f"  and {len(found) - 2 * _SHOWN:,} more; --json lists them all"
 

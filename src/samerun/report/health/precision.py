@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from samerun.comparison.result import Comparison, Culprit, Finding
+from samerun.comparison.result import Comparison, Finding
 from samerun.core.text import count, plain, short
-from samerun.report.wording import entry_name
+from samerun.report.wording import entry_name, module_label
 
 _SHOWN = 5
 
@@ -32,7 +32,7 @@ def _without_fault(result: Comparison) -> Iterator[str]:
 
 def _faults(result: Comparison) -> Iterator[str]:
     first = result.faults[0]
-    yield f"DIFFERENT from float32: {result.precision} is not enough in {_module(first)}"
+    yield f"DIFFERENT from float32: {result.precision} is not enough in {module_label(first)}"
     found = first.finding
     yield f"  On the same inputs and weights, {entry_name(found)} has {_error(found)}."
     for line in first.lines:
@@ -45,19 +45,11 @@ def _faults(result: Comparison) -> Iterator[str]:
         yield "Also, worst first"
     for fault in others[:_SHOWN]:
         place = "".join(f", at {plain(at.file, 120)}:{at.line}" for at in fault.lines[:1])
-        yield f"  {_module(fault)}, {fault.cause} pass: {_error(fault.finding)}{place}"
+        yield f"  {module_label(fault)}, {fault.cause} pass: {_error(fault.finding)}{place}"
     if len(others) > _SHOWN:
         yield f"  and {len(others) - _SHOWN:,} more; --json lists them all"
     cleared = result.counts["identical"] + result.counts["close"]
     yield f"{count(cleared, 'other module stays', 'other modules stay')} within the limit."
-
-
-def _module(culprit: Culprit) -> str:
-    name = culprit.module or culprit.model
-    if culprit.module and culprit.model != "model":
-        name = f"{culprit.model}: {name}"
-    kind = culprit.module_type
-    return plain(name, 90) + (f" ({plain(kind, 40)})" if kind and kind != name else "")
 
 
 def _error(found: Finding) -> str:

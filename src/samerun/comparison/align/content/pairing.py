@@ -117,10 +117,7 @@ class ContentPairing(StepPairing):
     def align(self, match: Match, ignore: Globs) -> Alignment:
         """Pair the entries of a step that `read` gave."""
         steps = match.reference, match.candidate
-        activations = (
-            e for s in steps for e in s.entries if e.kind in ("input", "output", "value")
-        )
-        full = all(entry.full or entry.gap is not None for entry in activations)
+        full = _is_full(match)
         if not (self._pins or self._weight_pins) and _are_twins(*steps, identical=full):
             return super().align(match, ignore)
         if match.rank not in self._learnt and self.steps and _step_of(match) != self.steps[0]:

@@ -12,7 +12,7 @@ from samerun.core.entry import GRADIENT_KINDS, TRAINING_KINDS, WEIGHT_KINDS, Ent
 from samerun.core.run import Step
 
 _OF_CALLS = frozenset({"input", "output", "gradient", "input_gradient", "recomputed"})
-_OF_WEIGHTS = WEIGHT_KINDS | {"settings", "optimizer_state"}
+OF_WEIGHTS = WEIGHT_KINDS | {"settings", "optimizer_state"}
 ON_RANK = " on rank "
 """Joins a model's name and the number of a rank that holds a part or a copy of it."""
 
@@ -26,7 +26,7 @@ def one_after_another(steps: Iterable[Step]) -> Step:
         ends = offsets.copy()
         for entry in step.entries:
             site = (entry.model, entry.module) if entry.kind in _OF_CALLS else identity(entry)[:3]
-            if entry.kind in _OF_WEIGHTS and offsets[site]:
+            if entry.kind in OF_WEIGHTS and offsets[site]:
                 continue
             ends[site] = max(ends[site], offsets[site] + entry.call + 1)
             first = entries[0] if entries else entry
@@ -65,7 +65,7 @@ def as_one_process(steps: Mapping[int, Step], copies: bool) -> tuple[Step, int]:
         entries = []
         for place, rank in enumerate(ranks):
             for entry in steps[rank].entries:
-                weight = entry.kind in _OF_WEIGHTS
+                weight = entry.kind in OF_WEIGHTS
                 if not (place or (number and weight)):
                     entries.append(entry)
                 elif entry.model is None or (entry.kind in TRAINING_KINDS and not weight):
@@ -83,7 +83,7 @@ def as_one_process(steps: Mapping[int, Step], copies: bool) -> tuple[Step, int]:
         passes.append(Step(entries, steps[ranks[0]].unobserved))
     joined = one_after_another(passes)
     # Weights' gradients and updates come after every part of the batch.
-    late = (GRADIENT_KINDS | _OF_WEIGHTS) - _OF_CALLS - {"parameter"}
+    late = (GRADIENT_KINDS | OF_WEIGHTS) - _OF_CALLS - {"parameter"}
     entries = (
         sorted(joined.entries, key=lambda entry: entry.kind in late)
         if len(groups) > 1

@@ -13,17 +13,16 @@ from samerun.comparison.align.alignment import Pair
 from samerun.comparison.align.content.healing import has_healed
 from samerun.comparison.align.content.layouts import Table, as_numbers
 from samerun.comparison.align.content.links import Link, Matcher, Piece, probes
-from samerun.comparison.align.content.ranks import ON_RANK
+from samerun.comparison.align.content.ranks import OF_WEIGHTS, ON_RANK
 from samerun.comparison.align.content.rebuild import activation_of, rebuilt, weight_of
 from samerun.comparison.align.content.streams import Stream
 from samerun.comparison.align.content.weight_links import Key, WeightLink, key_of
 from samerun.comparison.align.content.weights import WeightLinks
 from samerun.comparison.align.entries import identity
 from samerun.comparison.align.shards import as_gap, content
-from samerun.core.entry import WEIGHT_KINDS, Entry
+from samerun.core.entry import Entry
 from samerun.core.run import Step
 
-_OF_WEIGHTS = WEIGHT_KINDS | {"settings", "optimizer_state"}
 _GRADIENT_OF = {"output": "gradient", "input": "input_gradient"}
 
 
@@ -78,7 +77,7 @@ def _by_weight(step: Step) -> dict[tuple[str, Key], dict[int, Entry]]:
     found: dict[tuple[str, Key], dict[int, Entry]] = defaultdict(dict)
     updates: Counter[Key] = Counter()
     for entry in step.entries:
-        if entry.kind in _OF_WEIGHTS:
+        if entry.kind in OF_WEIGHTS:
             found[entry.kind, key_of(entry)][updates[key_of(entry)]] = entry
             updates[key_of(entry)] += entry.kind == "update"
     return found
