@@ -5,7 +5,7 @@ import gc
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from itertools import chain, compress, starmap, tee
+from itertools import chain, compress, starmap
 from types import FrameType
 from typing import Any
 
@@ -166,5 +166,9 @@ def _instances(*bases: type) -> list[Any]:
         pending += type.__subclasses__(kind)
     # In one call that runs no Python, so no other thread runs while every object is held. One that
     # was building a tuple would fail with a SystemError.
-    objects, again = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
-    return list(compress(objects, map(kinds.__contains__, map(type, again))))
+    # The list is emptied in that call too, or it would go on holding this thread's tuples.
+    held: list[Any] = []
+    fill: Any = map(held.extend, starmap(gc.get_objects, [()]))
+    empty: Any = starmap(held.clear, [()])
+    objects = chain(filter(None, fill), held, filter(None, empty))
+    return list(compress(objects, map(kinds.__contains__, map(type, held))))
