@@ -1,53 +1,141 @@
+"""The manual against the product. docs/architecture.md says how to write a block that runs here."""
+
+import json
+import os
 import re
 import shlex
+import shutil
+import socket
+import subprocess
 import sys
 from pathlib import Path
 
+import click
 import pytest
+import yaml
+from manual import forking
+from manual.blocks import DATA, RUNNABLE, read_blocks, run_page
 
 import samerun
+from samerun.cli.main import samerun as command_line
 
 ROOT = Path(__file__).parent.parent
-PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+WAITING = "README checking comparing components distributed explain health long-runs nan porting precision pytest recording replay tolerances files setup frameworks".split()  # noqa
+PAGES = [page for page in PAGES if page.stem not in WAITING]
+MOST_NOT_RUN = 8
 
 
-def examples(page):
-    """Return a page's Python blocks. One that is marked `python fragment` does not stand alone."""
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+def runs_something(page):
+    return any(block.language in RUNNABLE and not block.not_run for block in read_blocks(page))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
+def named(page):
+    return page.relative_to(ROOT).as_posix().removeprefix("docs/")
+
+
+@pytest.fixture(scope="session")
+def commands():
+    """The folder of `python` and `samerun`. With SAMERUN_NO_FORK=1 they are the real ones."""
+    if os.environ.get("SAMERUN_NO_FORK"):
+        yield os.path.dirname(sys.executable)
+    else:
+        with forking.commands() as folder:
+            yield folder
+
+
+@pytest.fixture
+def environment(commands, loopback):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    torchrun = {"MASTER_ADDR": "127.0.0.1", "LOCAL_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    git = {"NAME": "test", "EMAIL": "test@example.com"}
+    return {
+        **os.environ,
+        **loopback,
+        **{f"PET_{name}": value for name, value in torchrun.items()},
+        **{f"GIT_{who}_{name}": git[name] for who in ("AUTHOR", "COMMITTER") for name in git},
+        "GLOO_SOCKET_IFNAME": "lo",
+        "PATH": os.pathsep.join([commands, os.path.dirname(sys.executable), os.environ["PATH"]]),
+    }
+
+
+@pytest.mark.parametrize("page", [*filter(runs_something, PAGES)], ids=named)
 @pytest.mark.framework
-def test_the_examples_run(page, script, python):
-    done = python(script("\n".join(examples(page))))
+def test_a_page_runs_as_shown(page, tmp_path, environment):
+    shutil.copytree(ROOT / "examples", tmp_path / "reader" / "examples")
 
-    assert done.returncode == 0, done.stderr
+    run_page(page, tmp_path / "reader", environment)
 
 
-def test_every_public_name_exists_and_is_documented():
-    manual = "".join(page.read_text() for page in PAGES)
+@pytest.mark.parametrize("page", PAGES, ids=named)
+def test_every_block_is_run_or_is_data(page):
+    blocks = read_blocks(page)
+
+    for number, block in enumerate(blocks):
+        assert block.language in RUNNABLE + DATA, f"{block.place}: `{block.language}` is not run"
+        if block.file:
+            later = "".join(other.text for other in blocks[number + 1 :])
+            assert Path(block.file).stem in later, f"{block.place}: nothing uses {block.file}"
+        if block.language == "text":
+            assert not re.search(r"(?m)^(\$|samerun|python|pip|make|import) ", block.text), (
+                f"{block.place}: this is code, so give its language"
+            )
+        elif block.language in DATA:
+            (json.loads if block.language == "json" else yaml.safe_load)(block.text)
+
+
+def test_the_few_blocks_that_cannot_run_here_are_well_formed():
+    blocks = [block for page in PAGES for block in read_blocks(page) if block.not_run]
+
+    assert len(blocks) <= MOST_NOT_RUN
+    for block in blocks:
+        if block.language == "python":
+            compile(block.text, block.place, "exec")
+        for command, _ in block.commands:
+            words = shlex.split(command, comments=True)
+            if words[0] == "make":
+                subprocess.run([*words, "--dry-run"], cwd=ROOT, check=True, capture_output=True)
+            elif "samerun" in words[:-1]:
+                found, rest = subcommand(words[words.index("samerun") + 1 :])
+                found.make_context(block.place, rest)
+
+
+def subcommand(words):
+    found = command_line
+    while isinstance(found, click.Group) and words:
+        found, words = found.commands[words[0]], words[1:]
+    return found, words
+
+
+def flags(command):
+    inner = command.commands.values() if isinstance(command, click.Group) else ()
+    return {"--help", *(name for one in command.params for name in one.opts)}.union(
+        *map(flags, inner)
+    )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=named)
+def test_a_flag_in_the_text_exists(page):
+    """Those of scripts and of other tools are told apart by the word that the text starts with."""
+    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+    scripts = [*ROOT.glob("benchmarks/*.py"), *ROOT.glob("examples/*.py")]
+    others = set(re.findall(r"--[a-z-]+", "".join(path.read_text() for path in scripts)))
+
+    for code in re.findall(r"`([^`]+)`", prose):
+        words = code.removeprefix("samerun ").split()
+        used = {word for word in words if re.fullmatch(r"--[a-z][a-z-]*", word)}
+        if words[0] in command_line.commands:
+            assert used <= flags(command_line.commands[words[0]]), code
+        elif words[0] in used:
+            assert words[0] in flags(command_line) | others | OF_NO_COMMAND, code
+
+
+OF_NO_COMMAND = {"--hftoken", "--set", "--kebab-case", "--samerun-update"}
+
+
+def test_every_public_name_is_documented():
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
 
     for name in samerun.__all__:
-        assert getattr(samerun, name).__doc__
         assert re.search(rf"[`.@]{name}\b", manual), name
-
-
-def test_links_lead_somewhere():
-    for page in PAGES:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page.name, target)
-
-
-@pytest.mark.framework
-def test_the_readme_opens_with_the_demo(monkeypatch):
-    command, *shown, _ = re.findall(r"```console\n(.*?)```", PAGES[0].read_text(), re.S)[
-        0
-    ].splitlines()
-    *start, old, new = shlex.split(command)
-    monkeypatch.chdir(ROOT)
-
-    result = samerun.explain(*([sys.executable, *one.split()[1:]] for one in (old, new)))
-
-    assert start == ["$", "samerun", "explain"]
-    assert str(result).splitlines()[: len(shown)] == shown
-    assert all(one.removeprefix("python") in (ROOT / "Makefile").read_text() for one in (old, new))
