@@ -24,7 +24,8 @@ from pathlib import Path
 CLIENT = """#!{python} -IS
 import json, os, signal, socket, sys
 words = {words!r} + sys.argv[1:]
-if "PYTHONHASHSEED" in os.environ or not words or (words[0][0] == "-" and words[0] != "-m"):
+has_flags = not words or (words[0].startswith("-") and words[0] != "-m")
+if has_flags or os.environ.get("PYTHONHASHSEED", "0") != "0":
     os.execv({python!r}, [{python!r}, *words])
 server = socket.socket(socket.AF_UNIX)
 server.connect({address!r})
@@ -51,7 +52,7 @@ def commands():
             path = Path(folder, name)
             path.write_text(CLIENT.format(python=sys.executable, words=words, address=address))
             path.chmod(0o755)
-        server = subprocess.Popen([sys.executable, "-P", __file__, folder], stdin=listener)
+        server = subprocess.Popen([sys.executable, "-P", __file__, folder], stdin=listener, env={**os.environ, "PYTHONHASHSEED": "0"})
         listener.close()
         try:
             yield folder
@@ -80,6 +81,7 @@ class Hidden:
 
 
 def serve(folder):
+    import ml_dtypes  # noqa: F401
     import numpy.random
     import torch._dynamo  # which every optimizer imports
 
@@ -103,7 +105,10 @@ def serve(folder):
         torch.default_generator.seed()
         numpy.random.seed()
         sys.meta_path.insert(0, Hidden())
-        os._exit(become(*request))
+        try:
+            os._exit(become(*request))
+        finally:
+            os._exit(120)
 
 
 def become(words, variables, folder):
@@ -139,8 +144,8 @@ def become(words, variables, folder):
         status = 1
     threading._shutdown()
     atexit._run_exitfuncs()
-    sys.stdout.flush()
-    sys.stderr.flush()
+    sys.__stdout__.flush()
+    sys.__stderr__.flush()
     return status
 
 
