@@ -52,7 +52,11 @@ def commands():
             path = Path(folder, name)
             path.write_text(CLIENT.format(python=sys.executable, words=words, address=address))
             path.chmod(0o755)
-        server = subprocess.Popen([sys.executable, "-P", __file__, folder], stdin=listener, env={**os.environ, "PYTHONHASHSEED": "0"})
+        server = subprocess.Popen(
+            [sys.executable, "-P", __file__, folder],
+            stdin=listener,
+            env={**os.environ, "PYTHONHASHSEED": "0"},
+        )
         listener.close()
         try:
             yield folder

@@ -183,6 +183,9 @@ class Pipeline:
             start=max(reference.start, candidate.start),
             later_steps=reference.later_steps + candidate.later_steps,
             commands={side: run.command for side, run in runs.items() if run.command},
+            not_torch=tuple(
+                s for s, run in runs.items() if run.coverage and run.coverage.not_torch
+            ),
             first=next((f for f in self._findings if f.status in DIFFERENCES), None),
             first_inexact=next(iter(self._findings), None),
             counts=counts,

@@ -284,6 +284,8 @@ class Comparison:
     """From `precision`: the lowest dtype that the command computes in."""
     losses: tuple[Loss, ...] = field(default=(), repr=False)
     """The quantised modules, by the error that each adds, largest first."""
+    not_torch: tuple[str, ...] = ()
+    """The sides that have a model of another framework, which cannot be replayed or dithered."""
 
     @property
     def exit_status(self) -> int:

@@ -231,6 +231,8 @@ class Coverage(Struct, frozen=True, omit_defaults=True):
     trained: bool = False
     newer_models: tuple[str, ...] = ()
     """The models of libraries that recorders which write no `coverage.json` could not watch."""
+    not_torch: tuple[str, ...] = ()
+    """The models of other frameworks, on which replay, dither, ops and widen do nothing."""
     dither: int | None = None
     """The seed of the noise that was added, if any was."""
     ops: tuple[str, ...] = ()

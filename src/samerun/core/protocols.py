@@ -153,6 +153,9 @@ class Sink(Protocol):
     def newer_model(self, name: str) -> None:
         """This model is of a library that samerun's first release could not watch."""
 
+    def not_torch(self, name: str) -> None:
+        """Replay, dither, ops and widen do nothing for this model."""
+
     def notice(self, role: str, obj: object) -> bool:
         """The program uses this optimizer, scheduler or loader. Return whether that is news."""
 

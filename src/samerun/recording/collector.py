@@ -317,6 +317,9 @@ class Collector:
     def newer_model(self, name: str) -> None:
         self._cover(newer_models=(*self._coverage.newer_models, name))
 
+    def not_torch(self, name: str) -> None:
+        self._cover(not_torch=(*self._coverage.not_torch, name))
+
     def notice(self, role: str, obj: object) -> bool:
         return self._background is not None and self.setup.notice(role, obj)
 

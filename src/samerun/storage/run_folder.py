@@ -146,6 +146,7 @@ def merged(known: Coverage | None, other: Coverage) -> Coverage:
         gaps=tuple(dict.fromkeys(known.gaps + other.gaps)),
         unseen_training=tuple(dict.fromkeys(known.unseen_training + other.unseen_training)),
         trained=known.trained or other.trained,
+        not_torch=tuple(dict.fromkeys(known.not_torch + other.not_torch)),
         stopped_at=known.stopped_at or other.stopped_at,
     )
 

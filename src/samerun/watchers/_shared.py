@@ -86,6 +86,7 @@ def refuse_replay(options: WatchOptions) -> None:
 
 def list_ignored_options(sink: Sink, options: WatchOptions, name: str) -> None:
     """Say which options of the recording did nothing for this model."""
+    sink.not_torch(name)
     for option in ("replay", "dither", "ops", "widen"):
         if getattr(options, option, None) not in (None, (), False):
             sink.not_covered(f"--{option} acts on torch models only, and so not on {name}.")

@@ -16,7 +16,14 @@ from samerun.adapters.objects import dtype_name
 from samerun.adapters.registry import ancestry
 from samerun.core.precision import coarser
 from samerun.core.protocols import Sink, Site, Watcher, WatchOptions
-from samerun.watchers._shared import guarded, join, model_name, refuse_replay, replaced
+from samerun.watchers._shared import (
+    guarded,
+    join,
+    list_ignored_options,
+    model_name,
+    refuse_replay,
+    replaced,
+)
 
 _FUNCTIONS = ("train_function", "test_function", "predict_function")
 
@@ -79,6 +86,8 @@ class KerasWatcher(Watcher):
         self.models[name := known or name] = model
         self._index(model, name, "")
         backend = self._keras.backend.backend()
+        if backend != "torch":
+            list_ignored_options(self.sink, self.options, name)
         if backend == "jax":
             sys.modules[
                 "jax"

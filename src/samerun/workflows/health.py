@@ -129,7 +129,8 @@ def _starts_program(path: str) -> bool:
 
 def _with_lines(result: Health, run: Run, command: Command, path: Path, say: Announce) -> Health:
     """Rerun the command with the operations of its faulty modules."""
-    wanted = [symptom for symptom in result.faults if can_have_lines(symptom)]
+    lineless = run.coverage.not_torch if run.coverage else ()
+    wanted = [s for s in result.faults if can_have_lines(s) and s.model not in lineless]
     wanted = [s for s in wanted if s.step in sorted({s.step for s in wanted})[:_MOST_STEPS]]
     if not wanted:
         return result

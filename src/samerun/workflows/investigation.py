@@ -143,6 +143,9 @@ class Investigation:
         return self._with_noise(result, **options) if result.horizon else result
 
     def _with_noise(self, result: Comparison, **options: Any) -> Comparison:
+        if "reference" in result.not_torch:
+            self._remarks.append("Noise can be measured in torch models only.")
+            return result
         runs, noise = self._runs("", **options), []
         options = {"stop_after": self._steps, **self._mode, **options}
         for seed in range(1, _NOISE_RUNS + 1):
@@ -160,6 +163,11 @@ class Investigation:
     def _widened(self, result: Comparison) -> Comparison:
         """Half precision hides small faults and blurs lines, so look in float32 too."""
         if result.verdict == "identical" or not any(map(_is_half, self._runs(""))):
+            return result
+        if result.not_torch:
+            self._remarks.append(
+                "Only torch models can be widened. To find smaller faults, run both in float32."
+            )
             return result
         differs = result.verdict == "different"
         options = self._closer(result) if differs else {}
@@ -237,6 +245,7 @@ class Investigation:
             options = {"stop_after": max(1, min(found.step - result.start + 1, self._steps))}
         if (
             culprit is None
+            or result.not_torch
             or culprit.cause == "structure"
             or culprit.reason in ("settings", "state", "tie")
         ):
@@ -252,6 +261,8 @@ class Investigation:
 
     def _with_lines(self, result: Comparison) -> Comparison:
         culprit, options = result.culprit, self._closer(result)
+        if culprit is not None and result.not_torch:
+            self._remarks.append("Lines are named only where both programs use torch alone.")
         if culprit is None or culprit.lines or "ops" not in options:
             return result
         runs = self._runs("to find the line", **options)

@@ -67,7 +67,7 @@ def notes(comparison: Comparison) -> Iterator[str]:
         yield "This is a replay: each module is judged on the reference's inputs."
     elif (
         comparison.mixed_precision
-        and not comparison.alignment
+        and not (comparison.alignment or "candidate" in comparison.not_torch)
         and not (comparison.horizon and comparison.horizon.reason != "near_limit")
     ):
         yield ("Across dtypes rounding builds up. A replay judges each module without it:")
@@ -86,7 +86,12 @@ def _to_settle(comparison: Comparison) -> Iterator[str]:
     if (horizon := comparison.horizon) is None or horizon.finding.estimated:
         return
     reference, candidate = comparison.reference, comparison.candidate
-    if comparison.alignment and horizon.reason != "near_limit":
+    if horizon.reason == "near_limit" and "reference" in comparison.not_torch:
+        yield "To settle it, compare the two programs in a higher precision, or give --rtol."
+        return
+    if horizon.reason != "near_limit" and (
+        comparison.alignment or "candidate" in comparison.not_torch
+    ):
         yield "To settle it, compare the two programs in float32."
         return
     if horizon.reason != "near_limit":
