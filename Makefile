@@ -5,7 +5,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 # The tests start hundreds of Pythons, and each would compile every module anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-slow test-pythons lint benchmarks browser
+.PHONY: demo docs test test-quick test-slow test-pythons lint benchmarks browser
 
 demo: .venv/demo-installed
 	@$(BIN)/samerun explain "$(BIN)/python examples/attention/train.py old" \
@@ -34,6 +34,11 @@ lint: .venv/dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+docs: .venv/docs-installed
+	$(BIN)/python docs/generate.py
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --conf-dir docs . build/docs
+	@echo "The site is build/docs/index.html"
 
 benchmarks: .venv/benchmarks-installed
 	for script in $(filter-out %/harness.py %_cases.py,$(wildcard benchmarks/*.py)); do \

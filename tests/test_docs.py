@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 import socket
@@ -21,9 +22,9 @@ from samerun.cli.main import samerun as command_line
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-WAITING = "README checking comparing components distributed explain health long-runs nan porting precision pytest recording replay tolerances files setup frameworks".split()  # noqa
-PAGES = [page for page in PAGES if page.stem not in WAITING]
 MOST_NOT_RUN = 8
+GENERATED = runpy.run_path(str(ROOT / "docs" / "generate.py"))["PAGES"]
+OF_NO_COMMAND = {"--hftoken", "--set", "--kebab-case", "--samerun-update"}
 
 
 def runs_something(page):
@@ -73,6 +74,8 @@ def test_every_block_is_run_or_is_data(page):
     blocks = read_blocks(page)
 
     for number, block in enumerate(blocks):
+        if block.language == "pycon" and page.name == "api.md":
+            continue  # test_docstrings.py runs these
         assert block.language in RUNNABLE + DATA, f"{block.place}: `{block.language}` is not run"
         if block.file:
             later = "".join(other.text for other in blocks[number + 1 :])
@@ -131,11 +134,42 @@ def test_a_flag_in_the_text_exists(page):
             assert words[0] in flags(command_line) | others | OF_NO_COMMAND, code
 
 
-OF_NO_COMMAND = {"--hftoken", "--set", "--kebab-case", "--samerun-update"}
-
-
-def test_every_public_name_is_documented():
-    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+def test_every_public_name_is_in_the_written_pages():
+    manual = "".join(page.read_text() for page in PAGES if page.name not in GENERATED)
 
     for name in samerun.__all__:
         assert re.search(rf"[`.@]{name}\b", manual), name
+
+
+@pytest.mark.parametrize("name", GENERATED)
+def test_a_generated_page_is_up_to_date(name):
+    assert (ROOT / "docs" / name).read_text() == GENERATED[name](), "run `python docs/generate.py`"
+
+
+def test_the_readme_opens_with_the_demo():
+    ((command, _),) = read_blocks(ROOT / "README.md")[0].commands
+
+    for word in shlex.split(command)[1:]:
+        assert word.removeprefix("python") in (ROOT / "Makefile").read_text()
+
+
+LINKS = {
+    "whole": "[a](page.md#a-part) [b](#a-part) [c](../README.md#documentation) [d](conf.py)",
+    "broken": "[a](lost1.md) [b](../README.md#lost2) [c](#lost3) [d](../lost4.py) ![e](lost5.png)",
+}
+
+
+@pytest.mark.parametrize("links", LINKS)
+@pytest.mark.framework
+def test_a_broken_link_or_anchor_fails_the_site(links, script, python, tmp_path):
+    table = "| For | Pages |\n|---|---|\n| All | [A](docs/page.md) |\n"
+    script(f"# Home\n\n## Documentation\n\n{table}", "README.md")
+    script(f"# A page\n\n## A part\n\n{LINKS[links]}\n", "docs/page.md")
+    shutil.copy(ROOT / "docs" / "conf.py", tmp_path / "docs")
+    words = re.search(r"sphinx-build (.*)", (ROOT / "Makefile").read_text())[1].split()
+
+    done = python("-m", "sphinx", *words)
+
+    assert done.returncode == (links == "broken"), done.stderr
+    assert all(lost in done.stderr for lost in re.findall(r"lost\d", LINKS[links]))
+    assert (tmp_path / "build" / "docs" / "index.html").is_file()

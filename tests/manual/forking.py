@@ -24,8 +24,10 @@ from pathlib import Path
 CLIENT = """#!{python} -IS
 import json, os, signal, socket, sys
 words = {words!r} + sys.argv[1:]
+del words[: words[:1] == ["-u"]]
+has_files = len(os.listdir("/dev/fd")) > 4  # the three streams, and this listing
 has_flags = not words or (words[0].startswith("-") and words[0] != "-m")
-if has_flags or os.environ.get("PYTHONHASHSEED", "0") != "0":
+if has_flags or has_files or os.environ.get("PYTHONHASHSEED", "0") != "0":
     os.execv({python!r}, [{python!r}, *words])
 server = socket.socket(socket.AF_UNIX)
 server.connect({address!r})
@@ -38,7 +40,12 @@ for number in (signal.SIGINT, signal.SIGTERM):
 status = int(answers.readline())
 sys.exit(status if status >= 0 else 128 - status)
 """
-COMMANDS = {"python": [], "samerun": ["-m", "samerun"], "torchrun": ["-m", "torch.distributed.run"]}
+COMMANDS = {
+    "python": [],
+    "pytest": ["-m", "pytest"],
+    "samerun": ["-m", "samerun"],
+    "torchrun": ["-m", "torch.distributed.run"],
+}
 
 
 @contextmanager

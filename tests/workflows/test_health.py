@@ -15,7 +15,7 @@ PYTHON = shlex.quote(sys.executable)
 
 
 @pytest.mark.framework
-def test_the_how_to_page_goes_from_the_command_to_the_line(monkeypatch, tmp_path):
+def test_health_goes_from_the_command_to_the_line(monkeypatch, tmp_path):
     monkeypatch.chdir(ROOT)
 
     result = samerun.health(f"{PYTHON} examples/nan_loss.py", output=tmp_path / "run")
@@ -28,12 +28,6 @@ def test_the_how_to_page_goes_from_the_command_to_the_line(monkeypatch, tmp_path
     assert result.not_covered == [
         "It was stopped after 57 steps, as its weights had been NaN for 20."
     ]
-    # The values vary with the processor.
-    printed, page = (
-        re.sub(r"-?\d+\.\d+", "#", text)
-        for text in (str(result), (ROOT / "docs/nan.md").read_text())
-    )
-    assert "\n".join(printed.splitlines()[:5]) in page
 
 
 CRASHES = """
