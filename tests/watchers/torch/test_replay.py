@@ -126,3 +126,19 @@ def test_a_shortcut_that_returns_its_input_is_not_counted_twice(watched):
         samerun.compare(reference, watched(Residual(), train, replay=reference)).verdict
         == "identical"
     )
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.025])
+def test_weights_that_were_only_cast_hide_no_fault(watched, factor):
+    def model():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 64))
+
+    half, x = model().bfloat16(), torch.randn(8, 64)
+    half[1].register_forward_hook(lambda module, inputs, output: output * factor)
+    reference = watched(model(), lambda model: model(x))
+    replay = watched(half, lambda model: model(x.bfloat16()), replay=reference)
+
+    result = samerun.compare(reference, replay)
+
+    assert [fault.module for fault in result.faults] == ["1"] * (factor != 1)

@@ -98,6 +98,8 @@ class CallLimits:
             natural = typical_element(code.latest.entry) * math.sqrt(r.size)
         added = self._added(pair, r, c, unit, module, code.has_children or module is None)
         if self._facts.replayed:
+            if weights.whole <= unit:  # as after a cast, which a replay's limit allows for
+                weights = NONE
             limit = limit_from(NONE, weights, unit, replay_limit(r, c), kind)
             loose = max(
                 limit.row, LIMITS.replay_row * limit.whole, default_limit(precision_of(r, c), kind)
