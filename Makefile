@@ -5,17 +5,26 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 # The tests start hundreds of Pythons, and each would compile every module anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-quick test-slow test-pythons lint benchmarks browser
+.PHONY: demo docs test test-quick test-slow test-kernels test-gpu test-pythons lint benchmarks browser
 
 demo: .venv/demo-installed
 	@$(BIN)/samerun explain "$(BIN)/python examples/attention/train.py old" \
 		"$(BIN)/python examples/attention/train.py new"; test $$? -eq 1
 
-test: .venv/dev-installed browser
+test: .venv/dev-installed browser test-kernels
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m "not slow"
 
 test-slow: .venv/dev-installed browser
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m slow
+
+test-kernels: .venv/dev-installed .venv/triton-unpacked
+	PYTHONPATH=$(CURDIR)/.venv/triton $(BIN)/pytest -q -n 2 tests/kernels
+
+# torch's CUDA build brings the Triton that it needs.
+test-gpu: .venv/dev-installed
+	$(BIN)/python -c "import torch, triton; print(torch.cuda.get_device_name(), triton.__version__)"
+	$(BIN)/pytest -q tests/kernels tests/adapters/torch/test_cuda.py
+	$(BIN)/python benchmarks/gpu.py
 
 test-quick: .venv/dev-installed
 	$(BIN)/pytest -q -n 2 tests/core tests/comparison/blame tests/comparison/test_verdicts.py \
@@ -48,6 +57,11 @@ benchmarks: .venv/benchmarks-installed
 browser:
 	-@which chromium chromium-browser google-chrome | grep -q . || \
 		{ $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qqy --no-install-recommends chromium; }
+
+# In a folder of its own, since torch would import it in every process that has an optimizer.
+.venv/triton-unpacked: requirements/kernels.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --upgrade --target .venv/triton -r $<
+	@touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

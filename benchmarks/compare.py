@@ -7,18 +7,13 @@ import math
 import sys
 
 import torch
-from harness import best, heap, recorded, report, scratch
+from harness import best, heap, one_ulp_off, recorded, report, scratch
 
 import samerun
 
 if "--numpy" in sys.argv:
     sys.modules["samerun.core._native"] = None
 torch.manual_seed(0)
-
-
-def one_ulp_off(tensor):
-    words = tensor.view(torch.int32 if tensor.itemsize == 4 else torch.int16)
-    return torch.where(tensor.isfinite() & (tensor != 0), (words + 1).view(tensor.dtype), tensor)
 
 
 def large(folder, dtype, fill=None):
@@ -45,7 +40,7 @@ with scratch() as folder:
         name = f"256 MB {str(dtype).removeprefix('torch.')}"
         (ours, read, peer), megabytes = large(folder, dtype)
         report(f"{name}: faster than assert_close", peer / ours, at_least=15)
-        report(f"{name}: time over one read of both", ours / read, at_most=2.5)
+        report(f"{name}: time over one read of both", ours / read, at_most=2)
         report(f"{name}: heap", megabytes, "MB", at_most=64)
         for fill in (0.0, -math.inf):
             report(
@@ -59,4 +54,4 @@ with scratch() as folder:
         lambda: samerun.compare(*runs),
         lambda: list(map(torch.testing.assert_close, candidates, references)),
     )
-    report("5,000 tensors of 4 KB: faster than assert_close", peer / ours, at_least=2)
+    report("5,000 tensors of 4 KB: faster than assert_close", peer / ours, at_least=5)

@@ -52,3 +52,10 @@ def recorded(path, value, **options):
     with samerun.record(path, overwrite=True, **{"level": "full", **options}):
         samerun.log("x", value)
     return path
+
+
+def one_ulp_off(tensor):
+    import torch
+
+    words = tensor.view(torch.int32 if tensor.itemsize == 4 else torch.int16)
+    return torch.where(tensor.isfinite() & (tensor != 0), (words + 1).view(tensor.dtype), tensor)

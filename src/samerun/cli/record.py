@@ -60,6 +60,9 @@ def program_of(module: str | None, words: tuple[str, ...]) -> "Program":
 )
 @click.option("--include", multiple=True, metavar="GLOB", help="Record only these entries.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Do not record these entries.")
+@click.option(
+    "--depth", type=click.IntRange(0), metavar="N", help="Record modules down to N; the root is 0."
+)
 @click.option("--eager", is_flag=True, help="Run compiled code eagerly, to see inside it.")
 @click.option(
     "--dither", is_flag=True, help="Add one rounding of noise at each module, for --noise."

@@ -258,7 +258,12 @@ class Pipeline:
 
     def _unseen(self, *runs: Run) -> Iterator[Unseen]:
         ours, theirs = (
-            {**known, **{Unobserved(name, "", "not_called"): None for name in run.never_called}}
+            dict.fromkeys(
+                [
+                    *(item for item in known if not (run.coverage and run.coverage.left_out(item))),
+                    *(Unobserved(name, "", "not_called") for name in run.never_called),
+                ]
+            )
             for known, run in zip(self._unobserved, runs, strict=True)
         )
         for item in {**ours, **theirs}:

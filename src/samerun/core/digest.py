@@ -17,13 +17,15 @@ import xxhash
 from samerun.core import native
 from samerun.core.dtypes import Array, as_bytes, family, name_of, real_parts, widen
 from samerun.core.entry import Digest
+from samerun.core.pieces import pieces
 
 COLUMNS = 61
 DIRECT = 2 * COLUMNS
 """Tensors of up to this many numbers are their own sketch."""
 _ROWS = 256
-_BLOCKS = 32
-_CHUNK = COLUMNS * _ROWS * _BLOCKS
+BLOCK = COLUMNS * _ROWS
+BLOCKS = 32
+_CHUNK = BLOCK * BLOCKS
 
 
 class Summary(NamedTuple):
@@ -41,28 +43,27 @@ def sketch_dtype(dtype: str) -> np.dtype[np.floating]:
 
 
 def summarise(array: Array, hash: str) -> Summary:
-    """Compute the digest and sketch of a contiguous array in one pass over memory."""
+    """Compute the digest and sketch of an array in one pass over memory."""
     dtype = name_of(array.dtype)
     if family(dtype) == "opaque" or not array.size:
         return Summary(Digest(hash), np.empty(0, np.float32))
-    flat = array.reshape(-1)
-    if family(dtype) == "complex":
-        flat = real_parts(flat)
-    low, high, nonfinite = math.inf, -math.inf, 0
-    places, above, below = xxhash.xxh3_64(), 0, 0
+    parts = 2 if family(dtype) == "complex" else 1
+    size, low, high = parts * array.size, math.inf, -math.inf
+    nonfinite, above, below, places, streamed = 0, 0, 0, 0, xxhash.xxh3_64()
     # The running sums are held divided by `peak`, so no magnitude overflows or underflows them.
-    peak, squares, sketch = 0.0, 0.0, np.zeros(flat.size if flat.size <= DIRECT else (4, COLUMNS))
-    for number, start in enumerate(range(0, flat.size, _CHUNK)):
-        chunk = flat[start : start + _CHUNK]
+    peak, squares, sketch = 0.0, 0.0, np.zeros(size if size <= DIRECT else (4, COLUMNS))
+    for number, piece in enumerate(pieces(array, _CHUNK // parts)):
+        chunk = real_parts(piece) if parts == 2 else piece
         compiled = _compiled_pass(chunk, number) if sketch.ndim == 2 else None
         chunk = chunk if compiled else widen(chunk)
         least, most = compiled[:2] if compiled else (float(chunk.min()), float(chunk.max()))
         if not (math.isfinite(least) and math.isfinite(most)):
             finite = np.isfinite(chunk)
             nonfinite += chunk.size - int(np.count_nonzero(finite))
-            places.update(number.to_bytes(8, "little"))
+            streamed.update(number.to_bytes(8, "little"))
             for mask in (finite, up := chunk == np.inf, down := chunk == -np.inf):
-                places.update(np.packbits(mask).data)
+                streamed.update(np.packbits(mask).data)
+            places += places_sum((np.isnan(chunk), up, down), number * _CHUNK)
             above, below = above + int(np.count_nonzero(up)), below + int(np.count_nonzero(down))
             least = float(chunk.min(where=finite, initial=np.inf))
             most = float(chunk.max(where=finite, initial=-np.inf))
@@ -83,15 +84,40 @@ def summarise(array: Array, hash: str) -> Summary:
         squares += _sum_of_squares(chunk) * factor**2
         projected = chunk.astype(np.float64) if sketch.ndim == 1 else _project(chunk, number)
         sketch += projected * factor
+    kinds = (nonfinite - above - below, above, below)
+    return assemble(hash, dtype, low, high, squares, sketch, kinds, places, streamed.hexdigest())
+
+
+def assemble(
+    hash: str, dtype: str, low: float, high: float, squares: float, sketch: Array,
+    kinds: tuple[int, int, int], places: int, streamed: str | None,
+) -> Summary:  # fmt: skip
+    """Make a digest from a tensor's totals. `squares` and `sketch` are of its values over their
+    peak. A GPU has no `streamed` hash of the places that are not finite."""
     if low > high:
         low = high = 0.0
-    norm = min(math.sqrt(squares) * peak, sys.float_info.max)
+    norm = min(math.sqrt(squares) * max(abs(low), abs(high)), sys.float_info.max)
     digest = Digest(hash, norm, low, high)
-    if nonfinite:
-        kinds = (nonfinite - above - below, above, below)
-        digest = Digest(hash, norm, low, high, nonfinite, places.hexdigest(), kinds)
+    if any(kinds):
+        summed = f"{places % 2**64:016x}"
+        digest = Digest(hash, norm, low, high, sum(kinds), streamed or summed, kinds, summed)
     stored = sketch_dtype(dtype)
     return Summary(digest, sketch.reshape(-1)[: 4 * COLUMNS * 4 // stored.itemsize].astype(stored))
+
+
+def places_sum(masks: tuple[Array, Array, Array], start: int) -> int:
+    """Hash where the NaNs, +infs and -infs are in a stretch that starts at a multiple of 64.
+
+    Each 64 places of each mask give one term, and the terms of a tensor add up in any order.
+    """
+    total = 0
+    for kind, mask in enumerate(masks):
+        bits = np.packbits(mask, bitorder="little")
+        words = np.append(bits, np.zeros(-bits.size % 8, np.uint8)).view(np.uint64)
+        used = np.flatnonzero(words)
+        counters = (3 * (start // 64 + used) + kind + 1).astype(np.uint64)
+        total += int(mix(mix(counters) ^ words[used]).sum())
+    return total
 
 
 def _compiled_pass(chunk: Array, number: int) -> tuple[float, float, float, Array] | None:
@@ -99,10 +125,10 @@ def _compiled_pass(chunk: Array, number: int) -> tuple[float, float, float, Arra
     format = native.FORMATS.get(name_of(chunk.dtype))
     if native.kernels is None or format is None or not chunk.flags.aligned:
         return None
-    blocks = -(-chunk.size // (COLUMNS * _ROWS))
+    blocks = -(-chunk.size // BLOCK)
     sums = np.empty((blocks, 4, COLUMNS), np.float32)
     low, high, squares = native.kernels.sketch(
-        as_bytes(chunk), format, _row_weights(sums.dtype), sums
+        as_bytes(chunk), format, row_weights(sums.dtype), sums
     )
     if not (math.isfinite(squares) and (1e-15 < max(-low, high) < 1e15 or low == high == 0)):
         return None
@@ -122,8 +148,8 @@ def _sum_of_squares(chunk: Array) -> float:
 def _project(chunk: Array, number: int) -> Array:
     """Sketch one chunk. Blocks share row weights, and each block's sums get a rotation and
     a sign for each column."""
-    weights, (rotations, signs) = _row_weights(chunk.dtype), _mixing(number)
-    blocks, left = divmod(chunk.size, COLUMNS * _ROWS)
+    weights, (rotations, signs) = row_weights(chunk.dtype), _mixing(number)
+    blocks, left = divmod(chunk.size, BLOCK)
     total = np.zeros((4, COLUMNS))
     if blocks:
         sums = weights @ chunk[: chunk.size - left].reshape(blocks, _ROWS, COLUMNS)
@@ -137,7 +163,8 @@ def _project(chunk: Array, number: int) -> Array:
 
 
 @cache
-def _row_weights(dtype: np.dtype[np.floating]) -> Array:
+def row_weights(dtype: np.dtype[np.floating]) -> Array:
+    """Return the four weights of each of a block's rows."""
     # This stream's running sums grow as a square root should, so a constant offset reads true.
     return quaternions(2**31 + 15639, _ROWS).astype(np.float32).astype(dtype)
 
@@ -145,19 +172,25 @@ def _row_weights(dtype: np.dtype[np.floating]) -> Array:
 @lru_cache(maxsize=1024)
 def _mixing(chunk: int) -> tuple[Array, Array]:
     """Return each block's matrix that multiplies by a unit quaternion, side by side, and signs."""
-    a, b, c, d = quaternions(chunk + 1, _BLOCKS)
+    a, b, c, d = quaternions(chunk + 1, BLOCKS)
     matrices = np.array([[a, -b, -c, -d], [b, a, -d, c], [c, d, a, -b], [d, -c, b, a]])
-    signs = np.sign(quaternions(2**30 + chunk, _BLOCKS * 16)).astype(np.int8)
-    rotations = matrices.transpose(0, 2, 1).reshape(4, 4 * _BLOCKS)
-    return rotations, signs.reshape(_BLOCKS, 1, 64)[..., :COLUMNS]
+    signs = np.sign(quaternions(2**30 + chunk, BLOCKS * 16)).astype(np.int8)
+    rotations = matrices.transpose(0, 2, 1).reshape(4, 4 * BLOCKS)
+    return rotations, signs.reshape(BLOCKS, 1, 64)[..., :COLUMNS]
 
 
 def quaternions(stream: int, count: int) -> Array:
     """Return `count` fixed unit 4-vectors, from SplitMix64 so that no library can change them."""
-    state = np.arange(1, 4 * count + 1, dtype=np.uint64) + np.uint64(stream << 32)
-    state *= np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
+    state = mix(np.arange(1, 4 * count + 1, dtype=np.uint64) + np.uint64(stream << 32))
     points = (state >> np.uint64(48)).astype(np.float64).reshape(4, count) - 32767.5
     unit: Array = points / np.sqrt((points * points).sum(axis=0))
     return unit
+
+
+def mix(counters: Array) -> Array:
+    """Return SplitMix64's output for each 64-bit counter."""
+    state: Array = counters * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
+    state ^= state >> np.uint64(31)
+    return state

@@ -38,6 +38,11 @@ Shape = Annotated[tuple[Count, ...], Meta(max_length=64)]
 FileName = Annotated[str, Meta(pattern=r"^[\w-]{1,80}\.safetensors$")]
 
 
+def depth_of(module: str) -> int:
+    """Return how far a module's path leads from the root, which has the empty path and depth 0."""
+    return module.count(".") + bool(module)
+
+
 class Digest(Struct, frozen=True, omit_defaults=True, gc=False):
     """A tensor's hash and statistics. `norm`, `low` and `high` cover its finite elements."""
 
@@ -49,6 +54,21 @@ class Digest(Struct, frozen=True, omit_defaults=True, gc=False):
     nonfinite_hash: str = ""
     nonfinite_kinds: tuple[Count, Count, Count] | None = None
     """How many elements are NaN, +inf and -inf. Early releases did not count them apart."""
+    nonfinite_sum: str = ""
+    """A hash of their places and kinds that a GPU can compute in one pass, as it cannot
+    `nonfinite_hash`. A digest from a GPU holds this in both fields; an early one lacks it."""
+
+    def same_nonfinite(self, other: Digest) -> bool | None:
+        """Whether two tensors have their NaNs and infinities in the same places. None if one
+        digest is from a GPU and the other from an early release, so that their hashes differ."""
+        if self.nonfinite != other.nonfinite:
+            return False
+        if bool(self.nonfinite_sum) == bool(other.nonfinite_sum):
+            mine, theirs = (d.nonfinite_sum or d.nonfinite_hash for d in (self, other))
+            return mine == theirs
+        if any(d.nonfinite_sum == d.nonfinite_hash for d in (self, other)):
+            return self.hash == other.hash or None
+        return self.nonfinite_hash == other.nonfinite_hash
 
     @property
     def peak(self) -> float:
@@ -240,3 +260,11 @@ class Coverage(Struct, frozen=True, omit_defaults=True):
     widened: bool = False
     stopped_at: int | None = None
     """The first step that did not run, where `stop_after` ended the program."""
+    depth: Count | None = None
+    """Calls of deeper modules were not recorded. Steps list those modules as `compiled`, which to
+    every release means that they ran unseen inside a recorded call."""
+
+    def left_out(self, item: Unobserved) -> bool:
+        """Whether a module went unseen because of `depth`, and not inside compiled code."""
+        too_deep = self.depth is not None and depth_of(item.name) > self.depth
+        return too_deep and item.reason == "compiled"

@@ -185,6 +185,8 @@ class WatchOptions(NamedTuple):
     ops: tuple[str, ...] = ()
     widen: bool = False
     compile_inside: str | None = None
+    depth: int | None = None
+    """The sink drops deeper calls in any case. A watcher can spare itself the work."""
 
 
 class Watcher:

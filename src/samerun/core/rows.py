@@ -11,13 +11,16 @@ from functools import lru_cache
 import numpy as np
 
 from samerun.core.digest import quaternions
-from samerun.core.dtypes import Array, widen
+from samerun.core.dtypes import Array, family, widen
+from samerun.core.entry import Entry
+from samerun.core.pieces import stretch
 
 ROW_KINDS = frozenset({"input", "output", "value"})
 """The kinds whose digests have a row sketch."""
 BUCKETS = 36
 _NARROWEST = 8
-_BLOCK = 2**17
+_BLOCK = DIRECTIONS = 2**17
+"""A longer row uses the same directions again."""
 
 
 def row_width(shape: tuple[int, ...]) -> int:
@@ -27,6 +30,12 @@ def row_width(shape: tuple[int, ...]) -> int:
         if (width := width * length) >= _NARROWEST:
             break
     return max(width, 1)
+
+
+def has_row_sketch(entry: Entry) -> bool:
+    """Whether the entry's digest sketches its rows too: it is an activation with several."""
+    is_activation = entry.kind in ROW_KINDS and family(entry.dtype or "") == "float"
+    return is_activation and entry.size > row_width(entry.shape)
 
 
 def row_floor(squares: Array) -> float:
@@ -52,12 +61,14 @@ def sketch_rows(array: Array, peak: float) -> Array | None:
     width = row_width(array.shape)
     if array.size <= width or not peak:
         return None
-    table = array.reshape(-1, width)
-    projections, squares = np.zeros((len(table), 4)), np.zeros(len(table))
+    count = array.size // width
+    projections, squares = np.zeros((count, 4)), np.zeros(count)
     directions = _directions(min(width, _BLOCK))
     with np.errstate(all="ignore"):
-        for rows, columns in row_blocks(*table.shape):
-            block = widen(table[rows, columns])
+        for rows, columns in row_blocks(count, width):
+            start, length = rows.start * width + columns.start, min(_BLOCK, width - columns.start)
+            end = start + length * (rows.stop - rows.start)
+            block = widen(stretch(array, start, end)).reshape(-1, length)
             block = block if 1e-15 < peak < 1e15 else block.astype(np.float64) / peak
             if not np.isfinite(sums := np.einsum("ij,ij->i", block, block)).all():
                 block = np.where(np.isfinite(block), block, 0)
@@ -70,14 +81,19 @@ def sketch_rows(array: Array, peak: float) -> Array | None:
     logs = np.log(norms) + (0 if 1e-15 < peak < 1e15 else math.log(peak))
     mean = float(logs.mean())
     features = np.column_stack([projections / norms[:, None], logs - mean])
-    features *= np.sign(quaternions(2**29, min(len(table), 4096))[0]).take(
-        np.arange(len(table)), mode="wrap"
+    features *= np.sign(quaternions(2**29, min(count, 4096))[0]).take(
+        np.arange(count), mode="wrap"
     )[:, None]
-    buckets = min(BUCKETS, len(table))
-    padded = np.zeros((-(-len(table) // buckets) * buckets, 5))
-    padded[: len(table)] = features
-    whole = float(np.float32(mean))  # in two parts, since a scale is needed to more than 7 digits
-    return np.append(padded.reshape(-1, buckets, 5).sum(axis=0), [whole, mean - whole]).astype("f4")
+    buckets = min(BUCKETS, count)
+    padded = np.zeros((-(-count // buckets) * buckets, 5))
+    padded[:count] = features
+    return with_mean(padded.reshape(-1, buckets, 5).sum(axis=0), mean)
+
+
+def with_mean(sums: Array, mean: float) -> Array:
+    """End a row sketch with the mean log norm, in two parts: a scale needs more than 7 digits."""
+    whole = float(np.float32(mean))
+    return np.append(sums, [whole, mean - whole]).astype("f4")
 
 
 @lru_cache(maxsize=16)

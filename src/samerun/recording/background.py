@@ -22,8 +22,10 @@ from samerun.storage import layout
 from samerun.storage.documents import write_document
 
 if TYPE_CHECKING:
+    from samerun.core.digest import Summary
     from samerun.core.dtypes import Array
     from samerun.recording.device_copies import DeviceCopies
+    from samerun.recording.device_digests import DeviceDigests
     from samerun.recording.writer import Writer
 
 RING_BYTES = 64 * 2**20
@@ -55,6 +57,7 @@ class Background:
         """While set, arrays stay as they are until `settle`, so they need no copy."""
         self._lent = self._returned = 0
         self._copies: DeviceCopies | None = None
+        self._digests: DeviceDigests | None = None
         self._thread = threading.Thread(target=self._work, name="samerun-writer", daemon=True)
         self._thread.start()
 
@@ -75,26 +78,29 @@ class Background:
         """Queue an entry. The caller may change `array` as soon as this returns."""
         if self._failed():
             return
-        keep = "nothing" if keep == "flight" and entry.kind not in _OF_CALLS else keep
+        keep = _keep_of(entry, keep)
         add = partial(self._writer.add, step, entry)
         # Hashing is faster than copying, and is all that a tensor seen before needs.
         copies = not (self.borrowing or (keep == "nothing" and entry.kind in _MOSTLY_SEEN))
+        expanded = array is not None and 0 in array.strides and not array.flags.c_contiguous
         if array is None or array.nbytes <= _SMALL_BYTES:
             self._hand_over(0, partial(add, None if array is None else array.copy(), None, keep))
         elif self.borrowing and array.flags.c_contiguous and self._lent - self._returned < _LENT:
             self._lent += 1
             self._send(partial(add, array, None, keep), self._give_back)
-        elif copies and (room := self._ring.take(array.nbytes)) is not None:
+        elif copies and not expanded and (room := self._ring.take(array.nbytes)) is not None:
             copy = room.view(array.dtype).reshape(array.shape)
-            words = f"u{array.itemsize}" if array.itemsize in (1, 2, 4, 8) else array.dtype
-            copy.view(words)[...] = array.view(words)
+            from samerun.core.pieces import as_words
+
+            as_words(copy)[...] = as_words(array)
             self._send(partial(add, copy, None, keep), self._ring.give_back)
         else:
             # The thread is behind, or the tensor is huge: do its work here rather than wait,
             # on the caller's own memory.
-            array = array if array.flags.c_contiguous else array.copy()
-            summary, budget = self._writer.summarise(array), self._writer.budget
-            if keep == "nothing" or (keep == "budget" and budget.spent):
+            if not (array.flags.c_contiguous or expanded) and array.nbytes <= RING_BYTES:
+                array = array.copy()  # any other view is read in pieces, once for each pass
+            summary = self._writer.summarise(array)
+            if not self._writer.needs_values(entry, array.nbytes, keep):
                 self._send(partial(add, None, self._writer.with_rows(summary, entry, array), keep))
             elif self.borrowing:
                 self._lent += 1
@@ -111,22 +117,29 @@ class Background:
     def _give_back(self) -> None:
         self._returned += 1
 
-    def add_from_device(self, step: int, entry: Entry, tensor: Any, keep: Keep) -> None:
-        """Queue an entry whose torch tensor is on an accelerator, without waiting for it."""
+    def add_from_device(self, step: int, entry: Entry, tensor: Any, size: int, keep: Keep) -> None:
+        """Queue an entry whose torch tensor is on an accelerator, without waiting for it. Only a
+        tensor that may be kept is copied to the host."""
         if self._failed():
             return
-        if self._copies is None:
+        if self._copies is None or self._digests is None:
             from samerun.recording.device_copies import DeviceCopies
+            from samerun.recording.device_digests import DeviceDigests
 
             self._copies = DeviceCopies(self._hand_over, self._drain)
-        add = self._writer.add
+            self._digests = DeviceDigests(partial(self._hand_over, 0))
+        add, keep = self._writer.add, _keep_of(entry, keep)
 
-        def write(array: Array | None) -> None:
-            gap = "its step ended inside the capture of a CUDA graph"
-            stored = replace(entry, dtype=None, gap=gap) if array is None else entry
-            add(step, stored, array, None, keep)
+        def write(array: Array | None, summary: Summary | None = None) -> None:
+            gap = (
+                "it could not leave its device, as when a step ends while a CUDA graph is captured"
+            )
+            lost = array is None and summary is None
+            add(step, replace(entry, dtype=None, gap=gap) if lost else entry, array, summary, keep)
 
-        if not self._copies.start(tensor, write):
+        whole = self._writer.needs_values(entry, size, keep)
+        digested = self._digests.start(tensor, entry, write, whole=whole)
+        if not (digested or self._copies.start(tensor, write)):
             self.add(step, entry, to_array(tensor), keep)
 
     @property
@@ -158,7 +171,8 @@ class Background:
     def end_step(self, step: int, unobserved: list[Unobserved], *, finished: bool) -> None:
         """Write the step, and wait until it is on disk: a kill must lose no finished step."""
         try:
-            if self._copies is not None:
+            if self._copies is not None and self._digests is not None:
+                self._digests.land()
                 self._copies.land(wait=True)
         except RuntimeError as error:  # the device has failed, which the program will see too
             self._failure = self._failure or error
@@ -169,6 +183,7 @@ class Background:
         """Stop the thread and mark the end of the run."""
         self._queue.put(None)
         self._thread.join()
+        self._copies = self._digests = None  # a finished recording holds no device memory
         if self._failed():
             cut_short = f"writing failed: {self._failure}"
         parts = self._writer.parts if "_writer" in vars(self) else 0
@@ -215,3 +230,7 @@ class Background:
                 "Finished steps are kept, and your program goes on."
             )
         return self._failure is not None
+
+
+def _keep_of(entry: Entry, keep: Keep) -> Keep:
+    return "nothing" if keep == "flight" and entry.kind not in _OF_CALLS else keep

@@ -1,5 +1,6 @@
 """Deciding which tensors are kept in full."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,11 +20,8 @@ class Budget:
         self._weights = TensorStore(folder, "weights")
         self._size = self._left = size
         self._overflowed = False
-
-    @property
-    def spent(self) -> bool:
-        """Whether nothing new can be stored any more."""
-        return self._left <= 0 and self._overflowed
+        self.largest: float = math.inf
+        """No larger tensor can be stored any more. It never grows, so any thread may read it."""
 
     def locate(self, hash: str) -> str | None:
         """Return the file with this content, if it is stored."""
@@ -39,6 +37,8 @@ class Budget:
                     self._left += self._weights.drop_one()
             if array.nbytes > self._left:
                 self._overflowed |= not weight
+                if self._overflowed:
+                    self.largest = self._left + self._weights.fresh_bytes()
                 return
             self._left -= array.nbytes
         (self._weights if weight else self._activations).put(hash, array)
@@ -57,4 +57,4 @@ class Budget:
         self._activations.flush()
         self._weights.flush()
         if self._overflowed:
-            self._left = 0
+            self._left = self.largest = 0

@@ -21,6 +21,7 @@ from samerun.core.operation import Operation
 from samerun.core.protocols import Site, Watcher, WatchOptions
 from samerun.core.text import count
 from samerun.recording.background import Background
+from samerun.recording.depth import DepthLimit
 from samerun.recording.masking import masked
 from samerun.recording.numbering import Numbering
 from samerun.recording.operation_log import OperationLog
@@ -55,6 +56,7 @@ class Collector:
         self.path = path.absolute()
         self._options, self._live, self._replay = options, live, replay
         self.wants = options.wants
+        self._depth = None if options.depth is None else DepthLimit(options.depth)
         self._lock = threading.RLock()
         self._background: Background | None = None
         self._watchers: dict[type[Watcher], Watcher] = {}
@@ -184,7 +186,7 @@ class Collector:
             chosen = self._options
             options = WatchOptions(
                 chosen.eager, self._replay, chosen.dither, chosen.ops, chosen.widen,
-                chosen.compile_inside,
+                chosen.compile_inside, chosen.depth,
             )  # fmt: skip
             self._watchers[kind] = kind(self, options)
         return self._watchers[kind]
@@ -227,6 +229,11 @@ class Collector:
             self.wants(name) or name == HOLE or kind == "loss_scale"
         ):
             return
+        if self._depth is not None:
+            if (placed := self._depth.place(kind, site)) is None:
+                self.unobserved(site.model or "", site.module or "", "compiled")
+                return
+            site = placed
         leaf, shard = own_part(leaf)
         # A live check and a replay need the values now.
         deferred = None if self._live or self._replay else adapter_of(leaf).device_outline(leaf)
@@ -254,7 +261,7 @@ class Collector:
                 if deferred is None:
                     self._background.add(self._step, entry, array, keep)
                 else:
-                    self._background.add_from_device(self._step, entry, leaf, keep)
+                    self._background.add_from_device(self._step, entry, leaf, deferred.nbytes, keep)
                 if suspect and self._live is not None:
                     self._write_setup()
                     self._background.end_step(self._step, [], finished=False)

@@ -36,12 +36,15 @@ class Options:
     flight_recorder: bool = False
     stop_spoiled: int | None = None
     """Stop a single process once an optimizer has left NaN in its weights for so many steps."""
+    depth: int | None = None
 
     def __post_init__(self) -> None:
         if self.level not in ("auto", "full", "digest"):
             raise UsageError(f"level must be 'auto', 'full' or 'digest', not {self.level!r}")
         if self.flight_recorder and self.level == "full":
             raise UsageError("the flight recorder keeps digests, so it does not go with level full")
+        if self.depth is not None and not (type(self.depth) is int and 0 <= self.depth < 2**62):
+            raise UsageError(f"depth must be a whole number from 0 up, not {self.depth!r}")
         if self.stop_after is not None and not (
             type(self.stop_after) is int and self.stop_after > 0
         ):
@@ -57,9 +60,11 @@ class Options:
     def coverage(self) -> Coverage:
         """Return what a run says of itself from the start."""
         widened = "It was widened to float32: what only half precision gets wrong is not seen."
+        shallow = f"Modules deeper than {self.depth} were seen only through the calls around them."
         return Coverage(
-            self.include.patterns, self.exclude.patterns, (widened,) * self.widen,
-            dither=self.dither, ops=self.ops, widened=self.widen,
+            self.include.patterns, self.exclude.patterns,
+            (widened,) * self.widen + (shallow,) * (self.depth is not None),
+            dither=self.dither, ops=self.ops, widened=self.widen, depth=self.depth,
         )  # fmt: skip
 
     def wants(self, name: str) -> bool:
@@ -103,13 +108,13 @@ def parse_options(
     exclude: Iterable[str] | str | None = None, eager: bool = False, dither: bool | int = False,
     ops: Iterable[str] | str | None = None, widen: bool = False, stop_after: int | None = None,
     compile_inside: str | None = None,
-    flight_recorder: bool = False, stop_spoiled: int | None = None,
+    flight_recorder: bool = False, stop_spoiled: int | None = None, depth: int | None = None,
 ) -> Options:  # fmt: skip
     """Read these arguments of `record`."""
     return Options(
         level, parse_size(budget), parse_steps(steps), Globs(include), Globs(exclude), eager,
         parse_dither(dither), Globs(ops).patterns, bool(widen), stop_after, None, compile_inside,
-        flight_recorder=bool(flight_recorder), stop_spoiled=stop_spoiled,
+        flight_recorder=bool(flight_recorder), stop_spoiled=stop_spoiled, depth=depth,
     )  # fmt: skip
 
 

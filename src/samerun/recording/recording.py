@@ -45,6 +45,7 @@ def record(
     steps: Iterable[int] | int | str | None = None,
     include: Iterable[str] | str | None = None,
     exclude: Iterable[str] | str | None = None,
+    depth: int | None = None,
     eager: bool = False,
     replay: str | os.PathLike[str] | None = None,
     against: str | os.PathLike[str] | None = None,
@@ -68,6 +69,8 @@ def record(
         steps: Keep these steps in full, whatever the budget, and the others as digests.
         include: Record only entries whose name matches one of these globs.
         exclude: Leave out entries whose name matches one of these globs.
+        depth: Record only the calls of modules down to this depth. The root is 0, and `blocks.0`
+            is 2. The weights of deeper modules are kept, under the module around them.
         eager: Run compiled code eagerly, so that its inner modules are seen.
         replay: Overwrite each module's inputs, outputs and gradients with this run's, once they
             have been recorded, so that a diff judges each module on its own error.
@@ -95,6 +98,7 @@ def record(
     options = parse_options(
         level=level, budget=budget, steps=steps, include=include, exclude=exclude, eager=eager,
         dither=dither, ops=ops, widen=widen, stop_after=stop_after, flight_recorder=flight_recorder,
+        depth=depth,
     )  # fmt: skip
     if exec is not None and against is not None:
         raise UsageError(

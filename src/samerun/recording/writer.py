@@ -10,10 +10,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from samerun.core.digest import Summary, summarise
-from samerun.core.dtypes import Array, as_bytes, family, name_of
+from samerun.core.dtypes import Array, as_bytes, by_name, name_of
 from samerun.core.entry import TRAINING_KINDS, WEIGHT_KINDS, Entry, Unobserved
 from samerun.core.hashing import content_hash
-from samerun.core.rows import ROW_KINDS, row_width, sketch_rows
+from samerun.core.pieces import unexpanded
+from samerun.core.rows import has_row_sketch, row_width, sketch_rows
 from samerun.recording.budget import Budget
 from samerun.recording.options import Keep
 from samerun.storage import layout
@@ -28,7 +29,8 @@ _INLINE_BYTES = 32
 
 
 class Writer:
-    """Writes steps in parts. Only `summarise` and `with_rows` may run on two threads at once."""
+    """Writes steps in parts. Only `summarise`, `with_rows` and `needs_values` may run on two
+    threads at once."""
 
     def __init__(self, home: Path, budget: int) -> None:
         self._home = home
@@ -41,29 +43,44 @@ class Writer:
         self._step, self._index, self._sharded = -1, 0, False
         self._summaries: dict[tuple[str, str], Summary] = {}
         self._rows: dict[tuple[str, str | None, int], Array | None] = {}
+        self._expanded: dict[tuple[str, tuple[int, ...], tuple[int, ...]], str] = {}
         self._entries: list[Entry] = []
         self._wanted: list[tuple[int, str]] = []
         self._sketches = bytearray()
         self._sketch_at: dict[tuple[str, str | None], tuple[int, int]] = {}
 
     def summarise(self, array: Array) -> Summary:
-        """Digest a contiguous array. Most inputs are an earlier output, and cost only a hash."""
-        key = (content_hash(array), name_of(array.dtype))
+        """Digest an array. Most inputs are an earlier output, and cost only a hash."""
+        key = (self._hash(array), name_of(array.dtype))
         summary = self._summaries.get(key)
         if summary is None:
             if len(self._summaries) >= _REMEMBERED_SUMMARIES:
-                self._summaries, self._rows = {}, {}
+                self._summaries, self._rows, self._expanded = {}, {}, {}
             summary = self._summaries[key] = summarise(array, key[0])
         return summary
 
+    def _hash(self, array: Array) -> str:
+        """An expanded mask comes to every layer. Once it is known, only its own memory is read."""
+        if array.flags.c_contiguous or (own := unexpanded(array)).size == array.size:
+            return content_hash(array)
+        known, key = self._expanded, (content_hash(own), own.shape, array.shape)
+        if key not in known:
+            known[key] = content_hash(array)
+        return known[key]
+
     def with_rows(self, summary: Summary, entry: Entry, array: Array | None) -> Summary:
         """Add the sketch of an activation's rows, for a tensor that will not be kept."""
-        if array is None or entry.kind not in ROW_KINDS or family(entry.dtype or "") != "float":
+        if array is None or not has_row_sketch(entry):
             return summary
         known, key = self._rows, (summary.digest.hash, entry.dtype, row_width(entry.shape))
         if key not in known:
             known[key] = sketch_rows(array, summary.digest.peak)
         return summary._replace(rows=known[key])
+
+    def needs_values(self, entry: Entry, size: int, keep: Keep) -> bool:
+        """Whether a tensor of `size` bytes may be stored, so that its digest is not enough."""
+        dropped = keep == "nothing" or (keep == "budget" and size > self.budget.largest)
+        return not dropped or is_inline(entry)
 
     def add(
         self, step: int, entry: Entry, array: Array | None, summary: Summary | None, keep: Keep
@@ -71,7 +88,7 @@ class Writer:
         """Add an entry. A tensor comes with its `array`, its `summary`, or both."""
         if summary is None and array is not None:
             summary = self.summarise(array)
-        if summary is not None and array is not None and _is_inline(entry, array):
+        if summary is not None and array is not None and is_inline(entry):
             entry = replace(entry, digest=summary.digest, inline=array.tobytes())
         elif summary is not None:
             hash, rows = summary.digest.hash, None
@@ -169,9 +186,10 @@ class Writer:
         return index
 
 
-def _is_inline(entry: Entry, array: Array) -> bool:
+def is_inline(entry: Entry) -> bool:
     """Single numbers and an optimizer's samples are kept at every level."""
-    return entry.kind == "optimizer_state" or (array.size <= 1 and array.nbytes <= _INLINE_BYTES)
+    single = entry.size <= 1 and entry.size * by_name(entry.dtype or "").itemsize <= _INLINE_BYTES
+    return single or entry.kind == "optimizer_state"
 
 
 def _is_newer(entry: Entry) -> bool:

@@ -82,6 +82,8 @@ def difference(found: Finding) -> str:
         whole = ", as is all of this step" if found.reason == "no_step" else ""
         return f"only in the {'reference' if candidate is None else 'candidate'}{whole}"
     if found.reason == "gap" and reference and candidate:
+        if reference.dtype and candidate.dtype:
+            return "its NaNs and infinities cannot be checked against an earlier samerun's digest"
         gap = reference if reference.dtype is None and reference.value else candidate
         return f"not captured ({plain(str(gap.value), 120)})"
     if found.reason in ("shape", "dtype", "constant", "tie"):

@@ -14,6 +14,7 @@ from samerun.core import dtypes
 from samerun.core.dtypes import Array
 from samerun.core.entry import Count, Shape
 from samerun.core.errors import FormatError
+from samerun.core.pieces import pieces
 from samerun.storage.documents import decode, replacing
 
 MAX_HEADER_BYTES = 100_000_000
@@ -56,12 +57,28 @@ def write_tensors(path: Path, tensors: Mapping[str, Array]) -> int:
         return temporary.stat().st_size
 
 
-def _spec(array: Array) -> safetensors.TensorSpec:
+def write_view(path: Path, key: str, array: Array) -> None:
+    """Write one array of any strides, a piece at a time. The library needs all of it in memory."""
+    name, shape = _stored_as(array)
+    code = next(code for code, dtype in DTYPES.items() if dtype == name)
+    header = msgspec.json.encode({key: Slot(code, shape, (0, array.nbytes))})
+    header += b" " * (-len(header) % 8)
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.writelines(dtypes.as_bytes(piece).data for piece in pieces(array))
+
+
+def _stored_as(array: Array) -> tuple[str, tuple[int, ...]]:
     name, shape = dtypes.name_of(array.dtype), array.shape
     if name not in _WRITABLE:
         # Words as wide as the dtype needs, since the library aligns by width.
         width = min(array.dtype.alignment, 8)
         name, shape = f"uint{8 * width}", (array.nbytes // width,)
+    return name, shape
+
+
+def _spec(array: Array) -> safetensors.TensorSpec:
+    name, shape = _stored_as(array)
     pointer = array.__array_interface__["data"][0]
     return safetensors.TensorSpec(dtype=name, shape=shape, data_ptr=pointer, data_len=array.nbytes)
 

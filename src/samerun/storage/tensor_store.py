@@ -4,7 +4,7 @@ from collections import OrderedDict
 from pathlib import Path
 
 from samerun.core.dtypes import Array
-from samerun.storage.tensor_files import write_tensors
+from samerun.storage.tensor_files import write_tensors, write_view
 
 OWN_FILE_BYTES = 2**20
 PACK_BYTES = 16 * 2**20
@@ -29,11 +29,14 @@ class TensorStore:
         return self._files.get(hash)
 
     def put(self, hash: str, array: Array) -> str:
-        """Store a contiguous array, which the caller may reuse afterwards; return its file."""
+        """Store an array, which the caller may reuse afterwards; return its file."""
         if array.nbytes >= OWN_FILE_BYTES:
             name = f"{hash}.safetensors"
             if not (self._folder / name).exists():
-                write_tensors(self._folder / name, {hash: array})
+                if array.flags.c_contiguous:
+                    write_tensors(self._folder / name, {hash: array})
+                else:
+                    write_view(self._folder / name, hash, array)
                 self._fresh.append((name, [hash], array.nbytes))
         else:
             name = self._pack_name()

@@ -79,7 +79,9 @@ def examine(
             for stretch in run.read_stretches(rank, number):
                 checks.read(step := SortedStep(rank, number, stretch.entries, stretch.whole))
                 checks.compiled.update(
-                    u.model for u in stretch.unobserved if u.reason == "compiled"
+                    u.model
+                    for u in stretch.unobserved
+                    if u.reason == "compiled" and not (run.coverage and run.coverage.left_out(u))
                 )
                 if builder is not None:
                     builder.read(step)

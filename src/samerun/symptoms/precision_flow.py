@@ -33,7 +33,7 @@ def error_between(half: Value, wide: Value) -> float:
     if half.digest.hash == wide.digest.hash:
         return 0.0
     is_float = family(half.dtype) in ("float", "complex")
-    if not is_float or half.shape != wide.shape or a.nonfinite_hash != b.nonfinite_hash:
+    if not is_float or half.shape != wide.shape or not a.same_nonfinite(b):
         return math.inf
     one, other = _vector(half) * a.peak, _vector(wide) * b.peak
     length = min(one.size, other.size)

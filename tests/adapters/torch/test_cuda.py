@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -101,11 +103,44 @@ def test_logging_does_not_wait_for_the_device(folder):
     assert [entry.array()[0] for entry in samerun.load(run.path).entries] == list(range(21))
 
 
-def test_copies_in_flight_are_bounded(folder):
+@pytest.mark.parametrize("level", ["digest", "auto"])
+def test_a_training_step_never_synchronises(watched, level):
+    def program(model):
+        optimizer, x = torch.optim.AdamW(model.parameters()), torch.randn(64, 64, 4, device="cuda")
+        for mode in ("default", "error"):  # the first step checks the kernels, and waits for that
+            torch.cuda.set_sync_debug_mode(mode)
+            try:
+                model(x).pow(2).mean().backward()
+                optimizer.step()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+            samerun.step()
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        run = watched(Net().cuda(), program, level=level)
+
+    assert [entry for entry in samerun.load(run).entries if entry.gap] == []
+
+
+def test_digests_are_right_on_several_streams(folder):
+    streams = [torch.cuda.Stream() for _ in range(3)]
+    with samerun.record(folder(), level="digest") as run:
+        for number in range(300):
+            with torch.cuda.stream(streams[number // 5 % 3]):
+                samerun.log("x", torch.full((2**22,), float(number), device="cuda"))
+
+    digests = [entry.digest for entry in samerun.load(run.path).entries]
+    assert [(d.low, d.high) for d in digests] == [(n, n) for n in range(300)]
+    assert len({digest.hash for digest in digests}) == 300
+
+
+@pytest.mark.parametrize("level", ["digest", "full"])
+def test_device_memory_is_bounded(folder, level):
     tensor = torch.zeros(2**23, device="cuda")
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    with samerun.record(folder(), level="digest") as run:
+    with samerun.record(folder(), level=level) as run:
         for _ in range(40):
             samerun.log("x", tensor.add_(1))
 

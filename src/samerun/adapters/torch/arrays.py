@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -23,7 +23,7 @@ DEVICES = {"cuda"}
 """The kinds of device whose tensors are copied to the host in the background."""
 _BOUNDARY = "samerun_boundary"
 _GRAPH_NODES = 100_000
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
@@ -75,12 +75,16 @@ def to_numpy(tensor: torch.Tensor, /) -> NDArray[Any]:
             tensor = tensor.dequantize()
         if tensor.layout != torch.strided:
             tensor = tensor.to_dense()
+        shape = tensor.shape
+        if 0 in tensor.stride():  # a copy of an expanded view would hold every repeat
+            tensor = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
         tensor = tensor.resolve_conj().resolve_neg().cpu()
         dtype = numpy_dtype(tensor.dtype)
-        if dtype.itemsize in _WORDS:
-            tensor = tensor.view(_WORDS[dtype.itemsize])
+        if dtype.itemsize in WORDS:
+            tensor = tensor.view(WORDS[dtype.itemsize])
         # Not Tensor.numpy(), which would forbid the user ever to resize this storage again.
-        return np.from_dlpack(tensor).view(dtype)
+        array = np.from_dlpack(tensor).view(dtype)
+        return array if array.shape == shape else np.broadcast_to(array, shape)
 
 
 @cache
@@ -186,7 +190,12 @@ def can_transfer(tensor: torch.Tensor) -> bool:
 def outline(tensor: torch.Tensor) -> NDArray[Any]:
     """Return an array of the tensor's dtype and shape that holds no data."""
     with compat.without_subclasses():
-        return np.broadcast_to(np.zeros((), numpy_dtype(tensor.dtype)), tuple(tensor.shape))
+        return _outline(tensor.dtype, tensor.shape)
+
+
+@lru_cache(maxsize=1024)
+def _outline(dtype: torch.dtype, shape: torch.Size) -> NDArray[Any]:
+    return np.broadcast_to(np.zeros((), numpy_dtype(dtype)), shape)
 
 
 class TorchTensors(ArrayAdapter):

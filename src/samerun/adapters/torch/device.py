@@ -1,5 +1,7 @@
 """Copying tensors from an accelerator into pinned memory, without making the program wait."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,10 +12,17 @@ from samerun.adapters.torch.arrays import is_captured
 from samerun.adapters.torch.compat import unnoticed
 
 
+@contextmanager
+def working_on(tensor: torch.Tensor) -> Iterator[None]:
+    """Make the tensor's device the current one, and hide the work from the user's modes."""
+    with unnoticed(), torch.cuda.device_of(tensor):
+        yield
+
+
 def pinned_bytes(size: int, tensor: torch.Tensor) -> NDArray[np.uint8]:
     """Return host memory that the tensor's device can write to by itself."""
     # On the current device, pinning could open a context on a GPU that this rank never uses.
-    with unnoticed(), torch.cuda.device_of(tensor):
+    with working_on(tensor):
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=tensor.is_cuda).numpy()
 
 
@@ -23,7 +32,7 @@ class Transfer:
     def __init__(
         self, tensor: torch.Tensor, room: NDArray[np.uint8], streams: dict[Any, Any]
     ) -> None:
-        with unnoticed(), torch.cuda.device_of(tensor):
+        with working_on(tensor):
             device = torch.get_device_module(tensor.device)
             side = streams[tensor.device] = streams.get(tensor.device) or device.Stream(
                 tensor.device

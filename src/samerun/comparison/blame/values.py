@@ -78,7 +78,7 @@ class Pool:
         tolerance = self._tolerance if family(value.dtype) in ("float", "complex") else _EXACT
         unit = own.norm or math.ulp(0)
         distances = np.linalg.norm(table - vector, axis=1) / unit
-        holes = np.array([_digest(other).nonfinite_hash == own.nonfinite_hash for other in others])
+        holes = np.array([bool(own.same_nonfinite(_digest(other))) for other in others])
         if (same := (distances <= tolerance) & holes).any():
             return Likeness("same", others[int(np.where(same, distances, np.inf).argmin())])
         for at in np.flatnonzero(~((distances < _RELATED) & holes)).tolist():

@@ -70,7 +70,8 @@ def _tensors(
         if is_identical(reference, candidate):
             return None
         assert reference.digest and candidate.digest
-        finite = reference.digest.nonfinite_hash == candidate.digest.nonfinite_hash
+        if (finite := reference.digest.same_nonfinite(candidate.digest)) is None:
+            return _unmeasured("gap", reference, candidate)
         figures, guess = estimate(reference, candidate)
         reason: Reason = "values" if finite else "nonfinite"
         return _unmeasured(reason, reference, candidate, figures=figures, estimate=guess)

@@ -79,6 +79,7 @@ class Sources:
         self._current: dict[Module, Code] = {}
         self._open: dict[Code, None] = {}
         self._called: set[Module] = set()
+        self._unseen: set[Module] = set()
         self._lent: dict[Module, Error] = {}
         self.hidden: Counter[Module] = Counter()
         """How many modules ran unseen inside each one."""
@@ -89,6 +90,8 @@ class Sources:
 
     def preview(self, aligned: Alignment) -> None:
         """Note what later entries of the step tell about earlier ones."""
+        unobserved = {*aligned.reference.unobserved, *aligned.candidate.unobserved}
+        self._unseen |= {(item.model, item.name) for item in unobserved}
         for pair in aligned.pairs:
             entry = pair.entry
             if entry.kind == "output":
@@ -97,12 +100,17 @@ class Sources:
                 entry.kind in ("parameter", "parameter_gradient", "optimizer_gradient")
                 and entry.digest
             ):
-                key = entry.kind, (entry.model, entry.module)
+                key = entry.kind, self._holder(entry)
                 if not entry.buffer:
                     self._siblings[key] = max(self._siblings[key], entry.digest.norm)
-        for item in {*aligned.reference.unobserved, *aligned.candidate.unobserved}:
+        for item in unobserved:
             if item.reason in ("not_called", "compiled"):
                 self.hidden[self.seen_around((item.model, item.name.rpartition(".")[0]))] += 1
+
+    def _holder(self, entry: Entry) -> Module:
+        """Return the module that holds a weight. Under `depth` its entry names one around that."""
+        inner = entry.model, entry.name.rpartition(".")[0]
+        return inner if inner in self._unseen else (entry.model, entry.module)
 
     def seen_around(self, module: Module) -> Module:
         """Return the innermost module around this one, or itself, whose calls were seen."""
@@ -249,7 +257,7 @@ class Sources:
     def natural_norm(self, entry: Entry) -> float:
         """Return the size of the terms that a weight or its gradient is made of. A bias before a
         normalisation has a gradient of zero in theory, so its own norm is no measure."""
-        module = entry.model, entry.module
+        module = self._holder(entry)
         kind = entry.kind if entry.kind.endswith("gradient") else "parameter"
         call, terms = self._current.get(module), self._terms.get(module)
         if kind != "parameter_gradient" or not terms or call is None or call.has_children:

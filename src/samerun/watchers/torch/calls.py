@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType
@@ -17,6 +17,7 @@ from torch import nn
 from samerun.adapters.nests import is_array, leaves
 from samerun.adapters.torch import compat
 from samerun.adapters.torch.modules import argument_names, join, unwrap
+from samerun.core.entry import depth_of
 from samerun.core.protocols import Sink, Site
 from samerun.watchers.torch import methods
 from samerun.watchers.torch.model import Member, Model
@@ -69,6 +70,9 @@ class Listener:
     def entered(self, call: Call, arguments: list[tuple[str, Any]]) -> None:
         """The module is about to run with these named arguments."""
 
+    def skipped(self, call: Call, member: Member, arguments: Iterable[Any]) -> None:
+        """A module that is too deep to be recorded is about to run, as part of this call."""
+
     def run(self, call: Call, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Make the call, through `proceed`."""
         return proceed(*args, **kwargs)
@@ -91,8 +95,10 @@ class _Thread(threading.local):
 class CallStream:
     """Works out which model and module each call belongs to, and tells the listeners in order."""
 
-    def __init__(self, sink: Sink, models: WatchedModels, *, eager: bool) -> None:
-        self._sink, self._models, self._eager = sink, models, eager
+    def __init__(
+        self, sink: Sink, models: WatchedModels, *, eager: bool, depth: int | None
+    ) -> None:
+        self._sink, self._models, self._eager, self._depth = sink, models, eager, depth
         self._listeners: list[Listener] = []
         self._wrapping: list[Listener] = []
         self._thread = _Thread()
@@ -180,6 +186,13 @@ class CallStream:
         else:
             if outer is None or outer.method:
                 outer = self._enter_methods(inner)
+            if outer is not None and (member := self._too_deep(inner, outer)) is not None:
+                outer.model.unseen.add(member.path)
+                if compiled:
+                    outer.model.compiled.add(member.path)
+                for listener in self._listeners:
+                    listener.skipped(outer, member, (*args, *kwargs.values()))
+                return None
             call = self._begin(inner, outer, compiled)
         if call is None:
             return None
@@ -187,6 +200,13 @@ class CallStream:
         names = argument_names(inner, len(args))
         self._announce(call, [*zip(names, args, strict=True), *sorted(kwargs.items())])
         return call
+
+    def _too_deep(self, module: nn.Module, outer: Call) -> Member | None:
+        """Return the module's place if its call lies beyond `depth`, and within a recorded one."""
+        if self._depth is None or outer.method not in ("", "forward"):
+            return None
+        member = outer.model.member(module)
+        return member if member is not None and depth_of(member.path) > self._depth else None
 
     def _enter_methods(self, module: nn.Module) -> Call | None:
         """Open a call for each method that this module is called from; return the innermost."""

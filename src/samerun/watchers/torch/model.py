@@ -75,6 +75,8 @@ class Model:
         self.calls: Counter[str] = Counter()
         self.recorded: set[str] = set()
         self.compiled: set[str] = set()
+        self.unseen: set[str] = set()
+        """The modules that ran, but were too deep to be recorded."""
         self.methods: Counter[str] = Counter()
         """The step's calls of methods other than `forward`."""
         self.members: dict[int, Member] = {}
@@ -127,8 +129,10 @@ class Model:
         unseen = []
         for member in self.members.values() if self.calls or self.compiled else ():
             if member.path not in self.calls and not member.container:
-                inside = any(not c or member.path.startswith(f"{c}.") for c in self.compiled)
+                inside = member.path in self.unseen or any(
+                    not c or member.path.startswith(f"{c}.") for c in self.compiled
+                )
                 unseen.append((member.path, "compiled" if inside else "not_called"))
         self.calls, self.recorded, self.compiled = Counter(), set(), set()
-        self.methods = Counter()
+        self.methods, self.unseen = Counter(), set()
         return unseen

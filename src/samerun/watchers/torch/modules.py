@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -34,6 +34,9 @@ class _Progress:
     stateful: bool = False
     maybe_coarse: bool = False
     """The module holds a weight of lower precision, which it may not use."""
+    selects: bool = False
+    lowest: str | None = None
+    """These two are of the modules inside it that were too deep to be recorded."""
 
 
 class _Thread(threading.local):
@@ -82,6 +85,18 @@ class ModuleRecorder(Listener):
                 self._record_shared_weights(call)
             self._record_weights(call, call.member, descend=call.compiled)
         progress.first_node = compat.next_node_number()
+
+    def skipped(self, call: Call, member: Member, arguments: Iterable[Any]) -> None:
+        progress, module = call.notes[self], member.module()
+        assert module is not None
+        self._record_weights(call, member)
+        progress.stateful |= _keeps_tensors(module)
+        progress.selects |= member.selects
+        used = (tensor for weight, tensor in member.tensors() if not member.children)
+        dtypes = {t.dtype for t in (*arguments, *used) if isinstance(t, torch.Tensor)}
+        for precision in (hidden_precision(module), *map(dtype_name, dtypes)):
+            progress.lowest = coarser(progress.lowest, precision)
+        self._feed(call, progress.lowest)
 
     def exited(self, call: Call, result: object) -> None:
         prefix, forward = join(call.prefix, "output"), call.method in ("", "forward")
@@ -157,8 +172,10 @@ class ModuleRecorder(Listener):
             lowest = coarser(dtype, lowest)
             if maker is not None:
                 lowest = coarser(lowest, hidden_precision(maker.member.module()))
-                facts["selects"] = _selects(maker.member, maker.model)
-                facts["stateful"] = maker.notes[self].stateful
+                progress = maker.notes[self]
+                lowest = coarser(lowest, progress.lowest)
+                facts["selects"] = progress.selects or _selects(maker.member, maker.model)
+                facts["stateful"] = progress.stateful
             if lowest != dtype or self.thread.precision != dtype:
                 facts["computed_in"] = lowest if leaf.is_floating_point() else None
         site = call.site.with_facts(**facts)

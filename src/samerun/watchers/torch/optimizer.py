@@ -138,7 +138,11 @@ class OptimizerRecorder:
             self._sink.add("settings", site, key, texts[given.group], position=given.settings_at)
             given.rows["after"] = sample(weight, SAMPLE)
             dtype = torch.promote_types(given.rows["before"].dtype, torch.float32)
-            table = torch.stack([row.to(weight.device, dtype) for row in given.rows.values()])
+            # Adam counts its steps on the host, and a plain copy from there waits for the GPU.
+            device, later = weight.device, weight.is_cuda
+            table = torch.stack(
+                [r.to(device, dtype, non_blocking=later) for r in given.rows.values()]
+            )
             shard = adapter_of(weight).local_part(weight)[1]
             place = f"{list(weight.shape)}" + (f" from {shard.offset}" if shard else "")
             labels = place, *list(given.rows)[3:]

@@ -33,7 +33,7 @@ class TorchWatcher(Watcher):
         super().__init__(sink, options)
         self._models, self._gradients, draws = WatchedModels(), Gradients(sink), Draws()
         eager = options.eager or options.widen  # the compiler has an autocast of its own
-        self._stream = stream = CallStream(sink, self._models, eager=eager)
+        self._stream = stream = CallStream(sink, self._models, eager=eager, depth=options.depth)
         self._undo = undo = ExitStack()
         if options.widen:
             stream.add(Widen(undo))
