@@ -16,6 +16,8 @@ import samerun
 from samerun.cli.main import samerun as command_line
 
 NOTICE = "<!-- docs/generate.py writes this page from the source. Run `make docs` to update it. -->"
+AS_WRITTEN = "<!-- fmt: off -->"
+"""Keeps ruff from changing the quotes in an example, which would put the page out of date."""
 WIDTH = 100
 INTERNAL = {
     "Recording": "forked is_checked leave_out_of_setup resume watch_everything watch_whole_program",
@@ -32,7 +34,7 @@ def api():
         value = getattr(samerun, name)
         is_error = inspect.isclass(value) and issubclass(value, BaseException)
         (errors if is_error else classes if inspect.isclass(value) else functions).append(name)
-    parts = ["# Python API", NOTICE, "Each name is in the package `samerun`."]
+    parts = ["# Python API", NOTICE, AS_WRITTEN, "Each name is in the package `samerun`."]
     anchors = []
     for title, names in groups.items():
         for name in names:  # as on GitHub, `Health` after `health` gets a number
