@@ -16,6 +16,10 @@
 #else
 #define FOR_EACH_CPU
 #endif
+#if defined(__x86_64__) && defined(__GNUC__)
+#include <immintrin.h>
+#define AVX2 __attribute__((target("avx2,fma,f16c")))
+#endif
 #ifdef __GNUC__
 #define INLINE static inline __attribute__((always_inline))
 #else
@@ -23,6 +27,10 @@
 #endif
 
 enum { SINGLE, BRAIN, HALF };
+#define EACH_PAIR_OF_FORMATS \
+    CASE(SINGLE, SINGLE) CASE(SINGLE, BRAIN) CASE(SINGLE, HALF) \
+    CASE(BRAIN, SINGLE) CASE(BRAIN, BRAIN) CASE(BRAIN, HALF) \
+    CASE(HALF, SINGLE) CASE(HALF, BRAIN) CASE(HALF, HALF)
 enum { STRIP = 2048, INFINITE = 0x7F800000, MAGNITUDE = 0x7FFFFFFF, COLUMNS = 61, ROWS = 256 };
 
 INLINE float as_float(int32_t bits) { float x; memcpy(&x, &bits, 4); return x; }
@@ -44,6 +52,7 @@ typedef struct {
     const void *reference, *candidate;
     Py_ssize_t size, width, worst_strip;
     float atol, rtol;
+    int has_avx2;
     double *rows; /* dd, rr and rd for each row */
     Sums total;
 } Job;
@@ -70,13 +79,91 @@ INLINE Sums strip(const Job *job, Py_ssize_t start, Py_ssize_t end, int one, int
     return (Sums){dd, rr, cc, rc, rd, worst, peak, suspects};
 }
 
+#ifdef AVX2
+/* `strip` again, 16 elements at a time. Compilers use neither the CPU's conversion of float16 nor
+ * all its registers there, which leaves 16-bit tensors two to four times slower than memory. */
+AVX2 INLINE __m256 load_8(const void *data, Py_ssize_t at, int format) {
+    if (format == SINGLE) return _mm256_loadu_ps((const float *)data + at);
+    __m128i words = _mm_loadu_si128((const __m128i *)((const uint16_t *)data + at));
+    if (format == HALF) return _mm256_cvtph_ps(words);
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(words), 16));
+}
+
+/* The even or the odd ones of 16 bfloat16s, which need not be moved to be widened. */
+AVX2 INLINE __m256 load_alternate(const void *data, Py_ssize_t at, int odd) {
+    __m256i words = _mm256_loadu_si256((const __m256i *)((const uint16_t *)data + at));
+    return _mm256_castsi256_ps(
+        odd ? _mm256_and_si256(words, _mm256_set1_epi32(-0x10000)) : _mm256_slli_epi32(words, 16));
+}
+
+AVX2 INLINE float sum_of(__m256 x) {
+    __m128 half = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
+    half += _mm_movehl_ps(half, half);
+    return half[0] + half[1];
+}
+
+AVX2 INLINE int32_t max_of(__m256i x) {
+    __m128i half = _mm_max_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
+    half = _mm_max_epi32(half, _mm_srli_si128(half, 8));
+    return _mm_cvtsi128_si32(_mm_max_epi32(half, _mm_srli_si128(half, 4)));
+}
+
+AVX2 INLINE Sums wide_strip_as(const Job *job, Py_ssize_t start, Py_ssize_t end, int one, int other, int careful) {
+    __m256 dd = {0}, rr = {0}, cc = {0}, rc = {0}, rd = {0};
+    __m256 atol = _mm256_set1_ps(job->atol), rtol = _mm256_set1_ps(job->rtol);
+    __m256i worst = {0}, peak = {0}, suspects = {0}, magnitude = _mm256_set1_epi32(MAGNITUDE);
+    const void *reference = job->reference, *candidate = job->candidate;
+    int alternate = one == BRAIN && other == BRAIN;
+    for (Py_ssize_t at = start; at < end; at += 16) {
+#pragma GCC unroll 2
+        for (int half = 0; half < 2; half++) {
+            __m256 r = alternate ? load_alternate(reference, at, half) : load_8(reference, at + 8 * half, one);
+            __m256 c = alternate ? load_alternate(candidate, at, half) : load_8(candidate, at + 8 * half, other);
+            if (careful) {
+                __m256i nonfinite = _mm256_cmpgt_epi32((__m256i)r & magnitude, _mm256_set1_epi32(INFINITE - 1));
+                __m256 matched = (__m256)(nonfinite & _mm256_cmpeq_epi32((__m256i)r, (__m256i)c));
+                r = _mm256_andnot_ps(matched, r), c = _mm256_andnot_ps(matched, c);
+            }
+            __m256 d = c - r;
+            __m256i gap = (__m256i)d & magnitude, size = (__m256i)r & magnitude, allowed = {0};
+            if (careful) allowed = (__m256i)_mm256_fmadd_ps(rtol, (__m256)size, atol);
+            dd = _mm256_fmadd_ps(d, d, dd), rr = _mm256_fmadd_ps(r, r, rr), cc = _mm256_fmadd_ps(c, c, cc);
+            rc = _mm256_fmadd_ps(r, c, rc), rd = _mm256_fmadd_ps(r, d, rd);
+            worst = _mm256_max_epi32(worst, gap), peak = _mm256_max_epi32(peak, size);
+            suspects = _mm256_sub_epi32(suspects, _mm256_cmpgt_epi32(gap, allowed));
+        }
+    }
+    return (Sums){sum_of(dd), sum_of(rr), sum_of(cc), sum_of(rc), sum_of(rd), max_of(worst), max_of(peak),
+                  (int64_t)sum_of(_mm256_cvtepi32_ps(suspects))};
+}
+
+AVX2 static Sums wide_strip(const Job *job, Py_ssize_t start, Py_ssize_t end, int one, int other, int careful) {
+#define CASE(a, b) if (one == a && other == b) \
+    return careful ? wide_strip_as(job, start, end, a, b, 1) : wide_strip_as(job, start, end, a, b, 0);
+    EACH_PAIR_OF_FORMATS
+#undef CASE
+    return (Sums){0};
+}
+#endif
+
+/* Measure from `start` towards `*end`, and move `*end` back to where it has stopped. */
+INLINE Sums next_strip(const Job *job, Py_ssize_t start, Py_ssize_t *end, int one, int other, int careful) {
+#ifdef AVX2
+    if (job->has_avx2 && *end - start >= 16) {
+        *end -= (*end - start) % 16;
+        return wide_strip(job, start, *end, one, other, careful);
+    }
+#endif
+    return careful ? strip(job, start, *end, one, other, 1) : strip(job, start, *end, one, other, 0);
+}
+
 INLINE void scan_as(Job *job, int one, int other) {
     Sums *total = &job->total;
     int careful = job->atol != 0 || job->rtol != 0;
     for (Py_ssize_t start = 0, row = 0; start < job->size;) {
         Py_ssize_t row_end = (row + 1) * job->width;
         Py_ssize_t end = row_end - start > STRIP ? start + STRIP : row_end;
-        Sums s = careful ? strip(job, start, end, one, other, 1) : strip(job, start, end, one, other, 0);
+        Sums s = next_strip(job, start, &end, one, other, careful);
         if (!careful && (s.worst >= INFINITE || s.peak >= INFINITE)) { careful = 1; continue; }
         total->dd += s.dd, total->rr += s.rr, total->cc += s.cc, total->rc += s.rc;
         total->suspects += s.suspects;
@@ -88,10 +175,12 @@ INLINE void scan_as(Job *job, int one, int other) {
 }
 
 FOR_EACH_CPU static void scan(Job *job, int one, int other) {
+#ifdef AVX2
+    job->has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); /* and so F16C */
+#endif
 #define CASE(a, b) if (one == a && other == b) scan_as(job, a, b);
-    CASE(SINGLE, SINGLE) CASE(SINGLE, BRAIN) CASE(SINGLE, HALF)
-    CASE(BRAIN, SINGLE) CASE(BRAIN, BRAIN) CASE(BRAIN, HALF)
-    CASE(HALF, SINGLE) CASE(HALF, BRAIN) CASE(HALF, HALF)
+    EACH_PAIR_OF_FORMATS
+#undef CASE
 }
 
 /* Quickselect. The pivot's place is scrambled, so that no ordering of rows makes it slow. */

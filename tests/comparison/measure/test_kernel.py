@@ -77,20 +77,21 @@ def test_both_kernels_agree_with_float64(backend, pair, bounds):
         )
 
 
+@pytest.mark.parametrize("in_one_row", [False, True])  # short rows take no vector instructions
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
-def test_every_half_precision_value_decodes(compiled, dtype):
+def test_every_half_precision_value_decodes(compiled, dtype, in_one_row):
     values = np.arange(2**16, dtype=np.uint16).view(dtype)
     with np.errstate(invalid="ignore"):
         exact = values.astype(np.float32)
     numbers = ~np.isnan(exact)
     code = native.FORMATS[np.dtype(dtype).name]
 
-    sums, *_ = native.kernels.measure(
-        values[numbers].view(np.uint8), exact[numbers], code, 0, 2, 0, 0
-    )
-    nans, *_ = native.kernels.measure(
-        values[~numbers].view(np.uint8), np.zeros((~numbers).sum(), "f4"), code, 0, 2, 0, 0
-    )
+    def sums_of(one, other):
+        width = one.size if in_one_row else 2
+        return native.kernels.measure(one.view(np.uint8), other, code, 0, width, 0, 0)[0]
+
+    sums = sums_of(values[numbers], exact[numbers])
+    nans = sums_of(values[~numbers], np.zeros((~numbers).sum(), "f4"))
 
     assert (sums[4], sums[6], nans[4]) == (0, 0, np.inf)
 
