@@ -1,6 +1,9 @@
 """`samerun diff`."""
 
-from collections.abc import Callable
+import atexit
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -41,6 +44,19 @@ def tolerance_options(command: F) -> F:
     return command
 
 
+@contextmanager
+def _rare_garbage_collection() -> Iterator[None]:
+    """Nearly all that a diff builds lives until the process ends, so looking for cycles in it,
+    meanwhile and at exit, is wasted time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
 @click.command()
 @click.argument("reference")
 @click.argument("candidate", required=False)
@@ -58,6 +74,7 @@ def tolerance_options(command: F) -> F:
 @click.option("--json", "as_json", is_flag=True, help="Print every finding, as JSON.")
 @click.option("--markdown", is_flag=True, help="Print a comment for a pull request.")
 @click.option("--html", "page", metavar="FILE", help="Also write a page that works offline.")
+@_rare_garbage_collection()
 def diff(
     reference: str,
     candidate: str | None,

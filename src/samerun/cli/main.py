@@ -1,27 +1,31 @@
 """The entry point: dispatch, and errors as one line with status 2."""
 
+import importlib
 import os
 import sys
-import traceback
+from collections import UserDict
+from typing import Any
 
 import click
 
 from samerun import __version__
-from samerun.cli.across import across
-from samerun.cli.check import check
-from samerun.cli.component import component
-from samerun.cli.diff import diff
-from samerun.cli.explain import explain
-from samerun.cli.health import health
-from samerun.cli.isolate import isolate
-from samerun.cli.precision import precision
-from samerun.cli.record import record
-from samerun.cli.report import report
-from samerun.cli.show import show
 from samerun.core.errors import CommandError, SamerunError
 
+_NAMES = "across check component diff explain health isolate precision record report show"
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]}, invoke_without_command=True)
+
+class _Commands(UserDict[str, Any]):
+    """The subcommands by name. Each one's file is imported when it is asked for."""
+
+    def __getitem__(self, name: str) -> Any:
+        return self.data[name] or getattr(importlib.import_module(f"samerun.cli.{name}"), name)
+
+
+@click.group(
+    commands=_Commands.fromkeys(_NAMES.split()),
+    context_settings={"help_option_names": ["-h", "--help"]},
+    invoke_without_command=True,
+)
 @click.version_option(__version__, prog_name="samerun")
 @click.pass_context
 def samerun(context: click.Context) -> int:
@@ -29,22 +33,6 @@ def samerun(context: click.Context) -> int:
     if context.invoked_subcommand is None:
         click.echo(context.get_help())
     return 2
-
-
-for _command in (
-    explain,
-    record,
-    diff,
-    health,
-    precision,
-    report,
-    check,
-    show,
-    isolate,
-    component,
-    across,
-):
-    samerun.add_command(_command)
 
 
 def main() -> None:
@@ -60,7 +48,7 @@ def main() -> None:
         outcome = 2
     except Exception as error:
         if os.environ.get("SAMERUN_DEBUG", "0") not in ("", "0"):
-            traceback.print_exc()
+            sys.excepthook(type(error), error, error.__traceback__)
         message = error if isinstance(error, CommandError) else _one_line(error)
         click.echo(f"samerun: {message}", err=True)
         outcome = 2

@@ -18,10 +18,16 @@ _OPAQUE_NAME = re.compile(r"[<|][SUV]\d{1,9}|<[Mm]8(\[([1-9]\d{0,8})?[a-zA-Z]{1,
 """NumPy crashes on a unit of zero days, so that is no name."""
 _NUMERIC_NAME = re.compile(r"bool|(u?int|b?float|b?complex)\d\w*")
 
+BFLOAT16_BITS = np.dtype([("bfloat16", "V2")])
+"""Stands in for bfloat16, which NumPy knows only once ml_dtypes has loaded. That takes about a
+second. `widen` and the comparison kernel read it, and NumPy refuses to compute with it."""
+
 
 @cache
 def name_of(dtype: np.dtype[Any]) -> str:
     """Return the name under which a little-endian `dtype` is stored."""
+    if dtype == BFLOAT16_BITS:
+        return "bfloat16"
     return dtype.name if _NUMERIC_NAME.fullmatch(dtype.name) else dtype.str
 
 
@@ -39,6 +45,12 @@ def by_name(name: str) -> np.dtype[Any]:
 
 
 @cache
+def unconverted(name: str) -> np.dtype[Any]:
+    """Return what `by_name` does, but `BFLOAT16_BITS` for bfloat16."""
+    return BFLOAT16_BITS if name == "bfloat16" else by_name(name)
+
+
+@cache
 def family(name: str) -> Family:
     """Say how values of a dtype compare. Opaque ones (text, dates) are only equal or not."""
     if not _NUMERIC_NAME.fullmatch(name):
@@ -53,9 +65,12 @@ def as_bytes(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)
 
 
-def from_bytes(buffer: Any, dtype: str, shape: Sequence[int], offset: int, length: int) -> Array:
-    """View `length` bytes of `buffer` as an array, refusing a shape that does not fit them."""
-    item = by_name(dtype)
+def from_bytes(
+    buffer: Any, dtype: str, shape: Sequence[int], offset: int, length: int, bits: bool = False
+) -> Array:
+    """View `length` bytes of `buffer` as an array, refusing a shape that does not fit them. With
+    `bits`, bfloat16 comes as `BFLOAT16_BITS`."""
+    item = unconverted(dtype) if bits else by_name(dtype)
     if math.prod(shape) * item.itemsize != length:
         raise FormatError(f"{length} bytes do not hold a {dtype} tensor of shape {tuple(shape)}")
     try:
@@ -76,6 +91,13 @@ def widen(array: Array) -> Array:
         return _float_table(dtype).take(array.view(f"u{dtype.itemsize}"), mode="wrap")
     with np.errstate(over="ignore"):
         return array.astype(np.float32 if dtype.itemsize <= 2 else np.float64)
+
+
+def number_at(array: Array, index: int) -> Any:
+    """Return the element at a flat index as a Python value."""
+    if name_of(array.dtype) == "bfloat16":
+        return widen(array.reshape(-1)[index : index + 1]).item()
+    return array.item(index)
 
 
 def real_parts(array: Array) -> Array:

@@ -103,6 +103,21 @@ class Source(Protocol):
         """Return the sketch of the tensor's rows, if it has one."""
 
 
+class MappedSource:
+    """A source whose tensors lie in a file as plain bytes, so that any dtype can view them."""
+
+    def view(self, entry: Entry, bits: bool = False) -> Array:
+        """Return the tensor. With `bits`, bfloat16 comes as `dtypes.BFLOAT16_BITS`."""
+        raise NotImplementedError
+
+
+def view_to_measure(entry: Entry) -> Array:
+    """Return a tensor for code that reads floats only through `widen` or the comparison kernel.
+    A diff that reads bfloat16 no other way is spared the import of ml_dtypes."""
+    source = entry.source
+    return source.view(entry, True) if isinstance(source, MappedSource) else source.view(entry)
+
+
 class Entry(Struct, frozen=True, omit_defaults=True, kw_only=True, gc=False):
     """One recorded value, identified by `(rank, step, kind, model, name, call)`.
 

@@ -36,9 +36,13 @@ enum { STRIP = 2048, INFINITE = 0x7F800000, MAGNITUDE = 0x7FFFFFFF, COLUMNS = 61
 INLINE float as_float(int32_t bits) { float x; memcpy(&x, &bits, 4); return x; }
 INLINE int32_t as_bits(float x) { int32_t bits; memcpy(&bits, &x, 4); return bits; }
 
+/* By memcpy, since a file may hold a tensor at any offset. */
 INLINE float load(const void *data, Py_ssize_t at, int format) {
-    if (format == SINGLE) return ((const float *)data)[at];
-    uint32_t word = ((const uint16_t *)data)[at];
+    int32_t single;
+    uint16_t narrow;
+    if (format == SINGLE) return memcpy(&single, (const char *)data + 4 * at, 4), as_float(single);
+    memcpy(&narrow, (const char *)data + 2 * at, 2);
+    uint32_t word = narrow;
     if (format == BRAIN) return as_float((int32_t)(word << 16));
     /* With masks in place of branches, so that it vectorises. */
     int32_t size = (int32_t)(word & 0x7FFF) << 13, tiny = -(size < 0x00800000);

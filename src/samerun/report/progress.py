@@ -4,6 +4,10 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 _QUIET_SECONDS = 0.7
 
@@ -14,17 +18,32 @@ def progress_bar(label: str) -> Iterator[Callable[[float], None] | None]:
     if not sys.stderr.isatty():
         yield None
         return
-    from rich.console import Console
-    from rich.markup import escape
-    from rich.progress import Progress
+    bars: list[Progress] = []
+    done = 0.0
 
-    bar = Progress(console=Console(stderr=True), transient=True)
-    task = bar.add_task(escape(label), total=1)
-    timer = threading.Timer(_QUIET_SECONDS, bar.start)
+    def show() -> None:
+        # rich takes as long to load as a short diff takes.
+        from rich.console import Console
+        from rich.markup import escape
+        from rich.progress import Progress
+
+        bar = Progress(console=Console(stderr=True), transient=True)
+        bar.add_task(escape(label), total=1, completed=done)  # type: ignore[arg-type]
+        bar.start()
+        bars.append(bar)
+
+    def advance(share: float) -> None:
+        nonlocal done
+        done = share
+        for bar in bars:
+            bar.update(bar.task_ids[0], completed=share)
+
+    timer = threading.Timer(_QUIET_SECONDS, show)
     timer.start()
     try:
-        yield lambda share: bar.update(task, completed=share)
+        yield advance
     finally:
         timer.cancel()
         timer.join()
-        bar.stop()
+        for bar in bars:
+            bar.stop()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -55,6 +54,8 @@ def scratch_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """Return an uninitialised array, which a temporary file backs if it is large."""
     if np.prod(shape, dtype=float) * dtype.itemsize <= IN_MEMORY_BYTES:
         return np.empty(shape, dtype)
+    import tempfile
+
     with tempfile.TemporaryFile() as file:
         return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
 

@@ -8,12 +8,9 @@ from samerun.core.dtypes import by_name
 from samerun.core.errors import FormatError, MissingError
 from samerun.core.run import Run
 from samerun.storage import layout
-from samerun.storage.checkpoints import folder as checkpoints
-from samerun.storage.checkpoints.as_run import CheckpointRun
 from samerun.storage.children import open_with_children
 from samerun.storage.documents import read_json
-from samerun.storage.foreign import dumps, folders, formats
-from samerun.storage.foreign.distributed import METADATA
+from samerun.storage.foreign import weights
 from samerun.storage.run_folder import RunFolder
 
 RunLike = str | os.PathLike[str] | Run
@@ -27,6 +24,21 @@ def open_run(path: RunLike) -> Run:
     path = Path(path)
     if not path.exists():
         raise MissingError(f"{path} does not exist")
+    manifest = path / layout.MANIFEST
+    if manifest.exists() and read_json(manifest, layout.Manifest).kind == "run":
+        return open_with_children(path)
+    if path.is_file() and weights.is_safetensors(path):
+        return weights.read_safetensors(path)
+    return _open_other(path)
+
+
+def _open_other(path: Path) -> Run:
+    """These readers are slow to import, and most diffs need none of them."""
+    from samerun.storage.checkpoints import folder as checkpoints
+    from samerun.storage.checkpoints.as_run import CheckpointRun
+    from samerun.storage.foreign import dumps, folders, formats
+    from samerun.storage.foreign.distributed import METADATA
+
     if path.is_dir():
         if (path / layout.MANIFEST).exists():
             kind = read_json(path / layout.MANIFEST, layout.Manifest).kind

@@ -17,7 +17,7 @@ from samerun.core import dtypes
 from samerun.core.description import Setup, checked
 from samerun.core.digest import sketch_dtype, summarise
 from samerun.core.dtypes import Array
-from samerun.core.entry import Coverage, Entry
+from samerun.core.entry import Coverage, Entry, MappedSource
 from samerun.core.errors import FormatError
 from samerun.core.operation import Operation
 from samerun.core.run import Run, Step
@@ -165,7 +165,7 @@ def _list_parts(folder: Path) -> list[tuple[int, int, int, str]]:
 
 
 @dataclass
-class PartSource:
+class PartSource(MappedSource):
     """Where the tensors of one part lie. It can be sent to a process that sees the same files."""
 
     folder: str
@@ -185,10 +185,12 @@ class PartSource:
             if (size := os.path.getsize(path)) != expected:
                 raise FormatError(f"{path} is truncated or damaged: {size:,} of {expected:,} bytes")
 
-    def view(self, entry: Entry) -> Array:
+    def view(self, entry: Entry, bits: bool = False) -> Array:
         assert entry.dtype is not None and entry.digest is not None
         if entry.inline is not None:
-            return dtypes.from_bytes(entry.inline, entry.dtype, entry.shape, 0, len(entry.inline))
+            return dtypes.from_bytes(
+                entry.inline, entry.dtype, entry.shape, 0, len(entry.inline), bits
+            )
         assert entry.file is not None
         name, file = self._latest
         if name != entry.file or file is None:
@@ -197,7 +199,7 @@ class PartSource:
                 file = TensorFile(Path(path))  # not kept, so its pages go once it has been read
             else:
                 self._latest = entry.file, (file := self.files.get(path))
-        return file.view(entry.digest.hash, entry.dtype, entry.shape)
+        return file.view(entry.digest.hash, entry.dtype, entry.shape, bits)
 
     def sketch(self, entry: Entry) -> Array:
         assert entry.dtype is not None

@@ -135,11 +135,11 @@ class TensorFile:
                     f"for {key!r}, and the file holds {self._data.size:,}"
                 )
 
-    def view(self, key: str, dtype: str, shape: tuple[int, ...]) -> Array:
-        """Return the bytes stored under `key` as an array of the given dtype and shape."""
+    def view(self, key: str, dtype: str, shape: tuple[int, ...], bits: bool = False) -> Array:
+        """Return the bytes stored under `key` as an array, as `dtypes.from_bytes` does."""
         start, end = self._offsets(key)
         try:
-            return dtypes.from_bytes(self._data, dtype, shape, start, end - start)
+            return dtypes.from_bytes(self._data, dtype, shape, start, end - start, bits)
         except FormatError as error:
             raise FormatError(f"{self.path} is damaged: {error}") from error
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from samerun.core.dtypes import family, widen
-from samerun.core.entry import WEIGHT_VALUE_KINDS, Entry
+from samerun.core.entry import WEIGHT_VALUE_KINDS, Entry, view_to_measure
 from samerun.symptoms.steps import Site, SortedStep, is_within, site_of
 
 Code = tuple[str | None, str] | None
@@ -36,7 +36,7 @@ def counts_of(entry: Entry) -> Counts | None:
         return Counts(*entry.digest.nonfinite_kinds)
     if not entry.full or family(entry.dtype or "") != "float":
         return None
-    values = widen(entry.source.view(entry))
+    values = widen(view_to_measure(entry))
     return Counts(*(int(test(values).sum()) for test in (np.isnan, np.isposinf, np.isneginf)))
 
 

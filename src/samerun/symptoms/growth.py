@@ -22,7 +22,9 @@ def largest_number(dtype: str | None) -> float:
         return math.inf
     if dtype in np.sctypeDict and by_name(dtype).kind == "f" and by_name(dtype).itemsize > 1:
         return float(np.finfo(dtype).max)
-    import ml_dtypes  # It takes a second to load, which every diff would pay.
+    if dtype == "bfloat16":  # ml_dtypes takes a second to load.
+        return (2 - 2.0**-7) * 2.0**127
+    import ml_dtypes
 
     return float(ml_dtypes.finfo(by_name(dtype)).max)
 

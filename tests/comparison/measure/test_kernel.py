@@ -154,3 +154,11 @@ def test_both_kernels_give_one_digest(compiled, size, dtype, with_nan):
     assert fast.digest.norm == pytest.approx(plain.digest.norm, rel=3e-7)
     assert replace(fast.digest, norm=0) == replace(plain.digest, norm=0)
     assert np.linalg.norm(fast.sketch - plain.sketch) < 6e-7 * np.linalg.norm(plain.sketch)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:3])
+def test_a_tensor_may_lie_at_any_offset(compiled, dtype):
+    r = np.random.default_rng(0).normal(size=(3, 100)).astype(dtype)
+    shifted = np.frombuffer(b"\0" + (r + r).tobytes(), dtype, offset=1).reshape(r.shape)
+
+    assert kernel.measure(r, shifted, Bounds()) == kernel.measure(r, r + r, Bounds())

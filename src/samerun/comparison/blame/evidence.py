@@ -1,14 +1,19 @@
 """What two runs' operations add to a culprit: its lines, and the code that ran in it."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from samerun.comparison.blame.lines import Evidence, find_lines
 from samerun.comparison.policy.outcome import Outcome
 from samerun.comparison.result import Comparison, Culprit, Finding
 from samerun.core.operation import Operation
 from samerun.core.run import Run
 from samerun.setup.changes import Focus
+
+if TYPE_CHECKING:
+    from samerun.comparison.blame.lines import Evidence
 
 
 def with_lines(
@@ -25,6 +30,8 @@ def with_lines(
     focus = Focus(culprit.model, culprit.module, culprit.cause, culprit.reason, len(dtypes) > 1)
     if culprit.cause == "structure" or not all(r.coverage and r.coverage.ops for r in runs):
         return culprit, focus
+    from samerun.comparison.blame.lines import Evidence, find_lines
+
     sides = []
     modules = culprit.module, culprit.module if twins else culprit.candidate_module
     for run, entry, module in zip(runs, entries, modules, strict=True):

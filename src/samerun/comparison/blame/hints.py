@@ -11,7 +11,8 @@ from samerun.comparison.measure.errors import Bounds
 from samerun.comparison.policy.limits import default_limit, precision_of
 from samerun.comparison.policy.outcome import Outcome
 from samerun.comparison.result import Hint
-from samerun.core.dtypes import Array, family
+from samerun.core.dtypes import Array, family, widen
+from samerun.core.entry import view_to_measure
 from samerun.core.precision import coarser
 
 _MAX_ELEMENTS = 2**22
@@ -39,7 +40,7 @@ def find_hint(pair: Outcome) -> Hint | None:
         or len(candidate.shape) > _MAX_AXES
     ):
         return None
-    r, c = reference.source.view(reference), candidate.source.view(candidate)
+    r, c = view_to_measure(reference), view_to_measure(candidate)
     limit = default_limit(precision_of(reference, candidate), reference.kind)
 
     def matches(changed: Array) -> bool:
@@ -61,7 +62,7 @@ def shuffled_axis(pair: Outcome) -> int | None:
         return None
     if r.digest and c.digest and not math.isclose(r.digest.norm, c.digest.norm, rel_tol=0.01):
         return None
-    dtype = coarser(r.dtype, c.dtype)
+    dtype = coarser(r.dtype, c.dtype) if r.dtype != c.dtype else None
     for axis in range(len(r.shape)):
         layout = Layout((axis, *(n for n in range(len(r.shape)) if n != axis)), 1)
         if not 1 < r.shape[axis] <= _MAX_SLICES:
@@ -70,11 +71,11 @@ def shuffled_axis(pair: Outcome) -> int | None:
         one, other = (
             np.concatenate(
                 [
-                    row_hashes(layout.pick(array, rows, columns), dtype)
+                    row_hashes(widen(layout.pick(array, rows, columns)), dtype)
                     for rows in np.array_split(np.arange(r.shape[axis]), blocks)
                 ]
             )
-            for array in (r.source.view(r), c.source.view(c))
+            for array in (view_to_measure(r), view_to_measure(c))
         )
         if (one != other).any() and np.array_equal(np.sort(one), np.sort(other)):
             return axis

@@ -9,7 +9,7 @@ from samerun.comparison.align.alignment import Alignment
 from samerun.comparison.policy.outcome import Outcome
 from samerun.comparison.result import Loss
 from samerun.core.dtypes import Array, family, widen
-from samerun.core.entry import Entry
+from samerun.core.entry import Entry, view_to_measure
 
 Module = tuple[str | None, str | None]
 
@@ -68,7 +68,7 @@ def _added(
         # What a linear layer makes of its input's error is known, and the rest is its own.
         weight, into, out = weights[0], _difference(inputs[0]), _difference(output)
         if into is not None and out is not None and into.shape[:-1] == out.shape[:-1]:
-            matrix, norm = weight.source.view(weight), np.linalg.norm(out) / error
+            matrix, norm = widen(view_to_measure(weight)), np.linalg.norm(out) / error
             fitting = [
                 m for m in (matrix, matrix.T) if m.shape == (*into.shape[-1:], *out.shape[-1:])
             ]
@@ -86,5 +86,5 @@ def _difference(pair: Outcome) -> Array | None:
     r, c = pair.reference, pair.candidate
     if not (r and c and r.full and c.full and r.shape):
         return None
-    difference: Array = widen(c.source.view(c)) - widen(r.source.view(r))
+    difference: Array = widen(view_to_measure(c)) - widen(view_to_measure(r))
     return difference

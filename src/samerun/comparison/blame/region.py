@@ -7,6 +7,7 @@ from samerun.comparison.measure import kernel
 from samerun.comparison.measure.errors import Bounds
 from samerun.comparison.policy.outcome import Outcome
 from samerun.comparison.result import Region
+from samerun.core.entry import view_to_measure
 
 _SHARE = 0.9
 _SLICE_ELEMENTS = 2**21
@@ -19,7 +20,7 @@ def locate(pair: Outcome) -> Region | None:
         return None
     if reference.untyped or candidate.untyped:
         reference, candidate = align_types(reference, candidate)
-    r, c = reference.source.view(reference), candidate.source.view(candidate)
+    r, c = view_to_measure(reference), view_to_measure(candidate)
     total = None
     index: list[int | None] = []
     for axis, at in enumerate(found.index):

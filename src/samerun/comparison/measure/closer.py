@@ -7,19 +7,19 @@ import numpy as np
 
 from samerun.comparison.measure.kernel import BLOCK
 from samerun.core.dtypes import Array, widen
-from samerun.core.entry import Entry
+from samerun.core.entry import Entry, view_to_measure
 
 
 def blocks_of(entries: Sequence[Entry]) -> Iterator[list[Array]]:
     """Yield the same stretch of each of several real tensors of one size."""
-    flats = [entry.source.view(entry).reshape(-1) for entry in entries]
+    flats = [view_to_measure(entry).reshape(-1) for entry in entries]
     for start in range(0, flats[0].size, BLOCK):
         yield [widen(flat[start : start + BLOCK]) for flat in flats]
 
 
 def sample_of(entry: Entry, size: int = 1024) -> Array:
     """Return elements from all over a real tensor, the same ones for any tensor of its size."""
-    flat = entry.source.view(entry).reshape(-1)
+    flat = view_to_measure(entry).reshape(-1)
     picked = flat if flat.size <= size else flat[np.arange(size) * 2_654_435_761 % flat.size]
     return widen(picked).astype(np.float64)
 
@@ -56,7 +56,7 @@ def widest_tie(scores: tuple[Entry, Entry], choices: tuple[Entry, Entry]) -> flo
     if min(one.min(), other.min()) < 0 or max(one.max(), other.max()) >= shape[-1]:
         return None
     changed = np.flatnonzero((one != other).any(axis=1))
-    r, c = (widen(e.source.view(e).reshape(rows, -1)[changed]) for e in scores)
+    r, c = (widen(view_to_measure(e).reshape(rows, -1)[changed]) for e in scores)
     picked = [np.sort(np.take_along_axis(r, side[changed], axis=1)) for side in (one, other)]
     error = float(np.abs(c - r).max(initial=0))
     return float(np.abs(picked[0] - picked[1]).max(initial=0)) / error if error else None

@@ -13,7 +13,7 @@ import numpy as np
 
 from samerun.comparison.measure.errors import Bounds, Errors, RowErrors, careful, merge
 from samerun.core import native
-from samerun.core.dtypes import Array, family, name_of, widen
+from samerun.core.dtypes import Array, family, name_of, number_at, widen
 from samerun.core.rows import row_blocks, row_floor, row_width
 from samerun.storage.tensor_files import release
 
@@ -82,13 +82,13 @@ def _chunk(
 
 def _compiled(r: Array, c: Array, bounds: Bounds, width: int) -> Errors | None:
     one, other = native.FORMATS.get(name_of(r.dtype)), native.FORMATS.get(name_of(c.dtype))
-    if None in (native.kernels, one, other) or not (r.flags.aligned and c.flags.aligned):
+    if None in (native.kernels, one, other):
         return None
     words = r.view(np.uint8), c.view(np.uint8)
     sums, index, rows = native.kernels.measure(*words, one, other, width, *_screen(bounds))
     if (found := _trusted(sums, bounds, 1e15)) is not None and found.max_abs:
         found.index, found.rows = index, RowErrors(*rows)
-        found.max_abs = abs(float(c[index]) - float(r[index]))
+        found.max_abs = abs(number_at(c, index) - number_at(r, index))
     return found
 
 

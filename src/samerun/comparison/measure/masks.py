@@ -3,7 +3,7 @@
 import numpy as np
 
 from samerun.core.dtypes import Array, family, widen
-from samerun.core.entry import Entry
+from samerun.core.entry import Entry, view_to_measure
 
 MASK_BELOW = -9984.0
 """Attention masks hold -1e4 (-9984 in bfloat16), -1e9 or the dtype's lowest number."""
@@ -27,6 +27,6 @@ def _kept(entry: Entry) -> Array | None:
     if entry.dtype == "bool":
         kept = entry.source.view(entry)
     elif family(entry.dtype) == "float" and entry.digest.high <= 0:
-        added = widen(entry.source.view(entry))
+        added = widen(view_to_measure(entry))
         kept = added == 0 if ((added == 0) | (added <= MASK_BELOW)).all() else None
     return kept

@@ -14,10 +14,9 @@ from samerun.comparison.measure.masks import MASK_BELOW, MASK_OVER_REST
 from samerun.comparison.measure.measurement import Figures, Measurement
 from samerun.comparison.measure.sketches import estimate
 from samerun.comparison.result import Reason, Side, Value
-from samerun.core.dtypes import Array, as_bytes, family, widen
-from samerun.core.entry import Entry
+from samerun.core.dtypes import Array, as_bytes, family, name_of, number_at, widen
+from samerun.core.entry import Entry, view_to_measure
 from samerun.core.errors import FormatError
-from samerun.setup.secrets import is_same_text
 from samerun.storage.in_memory import with_digest
 
 
@@ -26,6 +25,8 @@ def is_identical(reference: Entry, candidate: Entry) -> bool:
     if reference.digest is None or candidate.digest is None:
         one, other = reference.constant, candidate.constant
         if one and other and one[0] == other[0] == "str":
+            from samerun.setup.secrets import is_same_text  # Its patterns are slow to compile.
+
             return is_same_text(one[1], other[1])
         return one is not None and one == other
     same_type = reference.dtype == candidate.dtype and reference.shape == candidate.shape
@@ -75,16 +76,17 @@ def _tensors(
         figures, guess = estimate(reference, candidate)
         reason: Reason = "values" if finite else "nonfinite"
         return _unmeasured(reason, reference, candidate, figures=figures, estimate=guess)
-    r, c = reference.source.view(reference), candidate.source.view(candidate)
+    r, c = view_to_measure(reference), view_to_measure(candidate)
+    same_dtype = name_of(r.dtype) == name_of(c.dtype)
     one, other = reference.digest, candidate.digest
     hashed = one and other and RESCALED not in other.hash
-    if not hashed and r.dtype == c.dtype and _first_other_bits(r, c) is None:
+    if not hashed and same_dtype and _same_bits(r, c):
         return None
     if kind == "opaque":
         found, index = Errors(), _first_other_bits(r, c)
     else:
         found = kernel.measure(r, c, bounds, mapper)
-        index = found.index if found.max_abs or r.dtype != c.dtype else _first_other_bits(r, c)
+        index = found.index if found.max_abs or not same_dtype else _first_other_bits(r, c)
     if index is None:
         raise FormatError(f"{reference.name} at step {reference.step} does not match its hash")
     unmasked = None
@@ -115,7 +117,7 @@ def _measured(
     after = Side(interned(candidate.dtype), shape, element(c, index, kind))
     reason: Reason = "values"
     if not found.max_abs:
-        reason = "bits" if r.dtype == c.dtype else "dtype"
+        reason = "bits" if name_of(r.dtype) == name_of(c.dtype) else "dtype"
     elif found.max_abs == math.inf:
         reason = "nonfinite"
     position = []
@@ -124,6 +126,12 @@ def _measured(
         position.append(within)
     at = interned(tuple(position[::-1])) if r.size else None
     return Measurement(reason, before, after, Figures.of(found), found, at, None, unmasked)
+
+
+def _same_bits(r: Array, c: Array) -> bool:
+    if r.nbytes <= kernel.BLOCK:  # A small copy costs less than calls into NumPy.
+        return r.tobytes() == c.tobytes()
+    return _first_other_bits(r, c) is None
 
 
 def _first_other_bits(r: Array, c: Array) -> int | None:
@@ -142,7 +150,7 @@ def element(array: Array, index: int, kind: str) -> Value:
         return None
     if kind == "complex":
         return str(exact_floats(array.reshape(-1)[index : index + 1])[0])
-    value = array.item(index)
+    value = number_at(array, index)
     if kind == "opaque":
         return str(value)
     return float(value) if kind == "float" else value if isinstance(value, int) else int(value)

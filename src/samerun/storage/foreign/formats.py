@@ -31,9 +31,9 @@ _STAND_INS = {
 
 def reader_by_content(path: Path) -> Reader | None:
     """Return the reader that a file's first bytes ask for, if they ask for any."""
-    start = _start(path)
-    if start[8:9] == b"{" and start[4:8] == bytes(4):
+    if weights.is_safetensors(path):
         return weights.read_safetensors
+    start = _start(path)
     if start.startswith(b"\x93NUMPY"):
         return archives.read_npy
     if start.startswith(b"PK\3\4"):
