@@ -1,7 +1,6 @@
 """`samerun across`."""
 
 import tempfile
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import click
 
 from samerun.cli.component import arguments_of, component_of
 from samerun.cli.diff import print_comparison, tolerance_options
+from samerun.cli.terminal import aside
 
 
 @click.command()
@@ -42,8 +42,7 @@ def across(
     arguments = arguments_of(made, words)
     with tempfile.TemporaryDirectory(prefix="samerun-") as scratch:
         try:
-            folder, say = Path(output or scratch), partial(click.echo, err=True)
-            runs = record_in_each(made, arguments, environments, folder, say)
+            runs = record_in_each(made, arguments, environments, Path(output or scratch), aside)
         except ComponentError as error:
             click.echo(error, err=True)
             return 2

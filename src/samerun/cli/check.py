@@ -3,14 +3,13 @@
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from samerun.cli.record import ProgramCommand, program_of
-from samerun.cli.terminal import echo
+from samerun.cli.terminal import aside, echo
 from samerun.report.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -54,7 +53,7 @@ def check(
         if not as_json:
             echo(_report(comparison, runs[0]))
         if comparison.verdict == "different" and not twice:
-            causes = confirmed_causes(recorder, ignore, partial(click.echo, err=True))
+            causes = confirmed_causes(recorder, ignore, aside)
             comparison = replace(comparison, causes=tuple(CAUSES[name] for name in causes or ()))
             if not as_json:
                 echo(

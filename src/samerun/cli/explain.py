@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from samerun.cli.diff import print_comparison
-from samerun.cli.terminal import warnings_as_lines
+from samerun.cli.terminal import aside, warnings_as_lines
 
 
 @click.command()
@@ -40,7 +40,7 @@ def explain(
     if page is not None:
         check_target(Path(page))
     with warnings_as_lines():
-        comparison = workflow.explain(*commands, **options)
+        comparison = workflow.explain(*commands, progress=aside, **options)
     if page is not None:
         write_report(comparison, Path(page), ".html")
     if not markdown:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from samerun.cli.terminal import echo, warnings_as_lines
+from samerun.cli.terminal import aside, echo, warnings_as_lines
 from samerun.report.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def announce(sentence: str) -> None:
     """Say what is being run, away from the answer."""
-    click.echo(f"samerun: {sentence}", err=True)
+    aside(f"samerun: {sentence}")
 
 
 @click.command()

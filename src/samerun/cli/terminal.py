@@ -1,5 +1,6 @@
 """Writing to the terminal, with colour only where there is one."""
 
+import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
@@ -29,9 +30,19 @@ def echo(lines: Iterable[str]) -> None:
         click.echo(line.encode(encoding, "backslashreplace").decode(encoding))
 
 
+def aside(line: str) -> None:
+    """Print a line of progress to stderr. If its reader has gone, as `2>&1 | head` does, the work
+    goes on, so that the command still writes its files."""
+    try:
+        click.echo(line, err=True)
+    except BrokenPipeError:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stderr.fileno())
+
+
 @contextmanager
 def warnings_as_lines() -> Iterator[None]:
     """Show each warning as one line, without the place in samerun that raised it."""
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: click.echo(f"samerun: {message}", err=True)
+        warnings.showwarning = lambda message, *_, **__: aside(f"samerun: {message}")
         yield
