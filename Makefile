@@ -53,10 +53,12 @@ benchmarks: .venv/benchmarks-installed
 	for script in $(filter-out %/harness.py %_cases.py,$(wildcard benchmarks/*.py)); do \
 		$(BIN)/python $$script || exit; done
 
-# The report tests drive Chromium. Where apt cannot install it they skip, except in CI.
+# The pages' tests drive Chromium and Firefox. They skip a missing one, but CI must have Chromium.
+APT_INSTALL := $(SUDO) apt-get install -qqy --no-install-recommends
 browser:
-	-@which chromium chromium-browser google-chrome | grep -q . || \
-		{ $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qqy --no-install-recommends chromium; }
+	-@which chromedriver >/dev/null && which firefox-esr firefox | grep -q . || \
+		{ $(SUDO) apt-get update -qq; \
+		$(APT_INSTALL) chromium chromium-driver firefox-esr || $(APT_INSTALL) chromium chromium-driver; }
 
 # In a folder of its own, since torch would import it in every process that has an optimizer.
 .venv/triton-unpacked: requirements/kernels.txt | $(BIN)/pip

@@ -29,8 +29,8 @@ if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
 
 SLOW = Path(__file__).with_name("slow_tests.txt")
 FRAMEWORK = re.compile(
-    r"^(import|from) (equinox|flax|jax|keras|kfp|models|onnx|onnxruntime|optax|"
-    r"pandas|playwright|tensorflow|torch|transformers)\b",
+    r"^(import|from) (browsers|equinox|flax|jax|keras|kfp|models|onnx|onnxruntime|optax|"
+    r"pandas|tensorflow|torch|transformers)\b",
     re.M,
 )
 

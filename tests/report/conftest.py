@@ -1,46 +1,44 @@
 import os
-import shutil
+from functools import cache
 
 import pytest
 
-QUIET = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-quic",
-    "--disable-sync",
-    "--no-first-run",
-]
+NAMES = ["chromium", "firefox"]
+_running = {}
 
 
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    found = filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"]))
-    if (path := next(found, None)) is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is missing")
-    with sync_playwright() as playwright:
-        yield (started := playwright.chromium.launch(executable_path=path, args=QUIET))
-        started.close()
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(nextitem):
+    """The browsers last while tests of pages follow each other."""
+    if nextitem is None or "tests/report" not in nextitem.path.as_posix():
+        while _running:
+            _running.popitem()[1].close()
 
 
-@pytest.fixture
-def visit(browser):
-    """Open a file. The test fails if the page complains, opens a dialog or asks for anything."""
-    trouble, pages = [], []
+# With xdist, one worker gets them all, so that each browser starts once.
+@pytest.fixture(params=[pytest.param(n, marks=pytest.mark.xdist_group("pages")) for n in NAMES])
+def visit(request):
+    """Open a file in each browser. The test fails if the page complains, opens a dialog or asks
+    for anything."""
+    import browsers
 
-    def open_file(path, **options):
-        pages.append(page := browser.new_page(offline=True, **options))
-        page.set_default_timeout(30_000)
-        page.on("console", lambda message: trouble.append(message.text))
-        page.on("pageerror", lambda error: trouble.append(error))
-        page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
-        own = (path.as_uri(), "data:")
-        page.on("request", lambda r: r.url.startswith(own) or trouble.append(r.url))
-        page.goto(path.as_uri())
-        return page
+    name = request.param
+    if browsers.programs(name) is None:
+        needed = os.environ.get("CI") and name == "chromium"
+        (pytest.fail if needed else pytest.skip)(f"{name} is missing: run make browser")
+
+    def open_file(path, fragment="", dark=False, **size):
+        if (name, dark) not in _running:
+            _running[name, dark] = browsers.Browser(name, dark)
+        return _running[name, dark].open(path, fragment, **size)
 
     yield open_file
-    for page in pages:
-        page.close()
-    assert trouble == []
+    assert [event for browser in _running.values() for event in browser.take_trouble()] == []
+
+
+@pytest.fixture(scope="session")
+def page(tmp_path_factory):
+    """Return the file of a page in `sample_pages`, which is made when it is first asked for."""
+    import sample_pages
+
+    return cache(lambda name: sample_pages.write(name, tmp_path_factory.mktemp(name)))

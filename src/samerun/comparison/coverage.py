@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from samerun.comparison.result import Comparison
+from samerun.core.entry import Coverage
 from samerun.core.run import Run
 from samerun.core.text import count, plain
 
@@ -45,16 +46,21 @@ def not_covered(comparison: Comparison, runs: dict[str, Run], watched: bool) -> 
             yield f"Unobserved{where}, {text}: {plain(items[0].name or items[0].model, 60)}{more}."
 
 
+def left_out_of(coverage: Coverage) -> Iterator[str]:
+    """Yield what one recording left out."""
+    yield from (*coverage.unseen_training, *coverage.gaps)
+    if coverage.include:
+        yield f"Only these entries were recorded: {shlex.join(coverage.include)}"
+    if coverage.exclude:
+        yield f"These entries were not recorded: {shlex.join(coverage.exclude)}"
+
+
 def _of_recordings(runs: dict[str, Run], watched: bool) -> Iterator[str]:
     sentences: dict[str, list[str]] = {}
     for side, run in runs.items():
-        coverage, own = run.coverage, []
+        coverage, own = run.coverage, list[str]()
         if coverage is not None:
-            own += [*coverage.unseen_training, *coverage.gaps]
-            if coverage.include:
-                own.append(f"Only these entries were recorded: {shlex.join(coverage.include)}")
-            if coverage.exclude:
-                own.append(f"These entries were not recorded: {shlex.join(coverage.exclude)}")
+            own += left_out_of(coverage)
         elif not run.flat and (watched or any(other.children for other in runs.values())):
             own.append(
                 "An earlier samerun recorded no losses, optimizer steps, last update, direct calls "

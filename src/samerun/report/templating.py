@@ -8,6 +8,8 @@ import jinja2
 import msgspec
 from markupsafe import Markup
 
+from samerun.core.text import plain
+
 TEMPLATES = Path(__file__).parent / "templates"
 
 
@@ -31,5 +33,6 @@ def _environment() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
     )
     environment.globals["asset"] = lambda name: Markup((TEMPLATES / name).read_text("utf-8"))
+    environment.filters["plain"] = plain
     environment.filters["script_json"] = lambda value: Markup(script_json(value).decode())
     return environment

@@ -1,5 +1,8 @@
 """How numbers and names read in every report."""
 
+import math
+import shlex
+from collections.abc import Sequence
 from itertools import takewhile
 
 from samerun.comparison.result import Comparison, Culprit, Finding, Side, Value
@@ -35,9 +38,23 @@ def size(amount: float) -> str:
     return f"{amount:.1f} TB"
 
 
+def command_line(words: Sequence[str]) -> str:
+    """Give a run's command as it was typed. That of `record --exec` is one word after the flag."""
+    return plain(words[1] if len(words) == 2 and words[0] == "--exec" else shlex.join(words), 400)
+
+
 def lead_of(comparison: Comparison) -> Finding | None:
     """Return the finding that a report leads with."""
     return comparison.culprit.finding if comparison.culprit else comparison.first
+
+
+def error_size(found: Finding) -> float:
+    """Return the relative error to draw or rank a finding by: infinite where there is no number,
+    and that of the worst element where only that is over the limit."""
+    if found.rel_l2 is None or math.isnan(found.rel_l2):
+        return math.inf
+    by_element = found.status == "different" and found.rel_l2 <= (found.limit or 0)
+    return max(found.rel_l2, found.rel_max or 0) if by_element else found.rel_l2
 
 
 def is_ranked(comparison: Comparison) -> bool:

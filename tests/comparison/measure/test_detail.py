@@ -39,21 +39,3 @@ def test_blocks_give_what_the_whole_would(shape, block):
     assert found.equal == np.count_nonzero(errors == 0)
     assert [w[3] for w in found.worst] == sorted(errors[errors > 0], reverse=True)[:8]
     assert all((r[index], c[index]) == (a, b) for index, a, b, _ in found.worst)
-
-
-@pytest.mark.parametrize(
-    ("shape", "dtype", "image"),
-    [
-        ((3, 8, 9), "f4", (8, 9, 3)),
-        ((2, 1, 8, 9), "f4", (8, 9, 1)),
-        ((2, 8, 9, 4), "u1", (8, 9, 3)),
-        ((500, 300), "u1", (167, 100, 1)),
-        ((1, 12, 16), "f4", None),
-        ((2, 16, 8, 8), "f4", None),
-        ((3, 12, 768), "f4", None),
-    ],
-)
-def test_what_counts_as_an_image(shape, dtype, image):
-    images = look(np.zeros(shape, dtype), np.ones(shape, dtype)).images
-
-    assert (images and images[0].shape) == image

@@ -1,220 +1,261 @@
+"""What the page of a comparison says, in each browser."""
+
 import re
-import shutil
 
 import numpy as np
 import pytest
-import torch
-from hostile import CONTROLS, MARKUP
-from jobs import as_rank
-from models import Net, train
-from playwright.sync_api import expect
+from browsers import FITS_THE_WINDOW
+from hostile import MARKUP
+from sample_pages import RESULTS, compare_logged
 
 import samerun
 from samerun.comparison.inspection import Inspection
-from samerun.report.diff import rows
+from samerun.report.diff import details, rows
 
 
-@pytest.fixture
-def runs(watched):
-    faulty = Net()
-    faulty.blocks[1].norm.eps = 1e-2
-    return watched(Net(), train), watched(faulty, train)
+def panel(tab, entry):
+    tab.follow(f"#entry={entry}")
+    assert tab.text("#detail h3") == entry
+    return tab.text("#detail")
 
 
-@pytest.fixture
-def page_of(visit, tmp_path):
-    def open_diff(*runs, colours="light", **options):
-        samerun.compare(*runs, **options).save(tmp_path / "diff.html")
-        return visit(tmp_path / "diff.html", color_scheme=colours)
+def test_a_passing_page_opens_with_all_that_it_does_not_cover(visit, page):
+    tab = visit(page("passing"), width=390, height=700)
 
-    return open_diff
+    assert tab.text("h1").startswith("IDENTICAL")
+    assert tab.each("header #not-covered li") == RESULTS["passing"].not_covered
+    assert "were not recorded: 'blocks.1.*'" in tab.text("#not-covered")
+    assert "Both runs have a fault at step 1" in tab.text("header .caveat#notes")
+    assert tab.text("#extent") == "3 steps compared"
+    assert tab.in_sight("header")
+    assert tab.each("#charts") == []
 
 
-def test_search_and_click_through_to_the_culprit(cli, runs, visit, tmp_path):
-    done = cli("diff", *runs, "--html", "out/diff.html")
-    page = visit(tmp_path / "out" / "diff.html")
+def test_an_inconclusive_page_opens_on_the_doubt_and_says_how_to_settle_it(visit, page):
+    tab = visit(page("undecided"))
 
-    assert (done.returncode, done.stderr) == (1, "")
-    assert page.inner_text("h1") == done.stdout.splitlines()[0]
-    assert "blocks.1.norm.eps" in page.inner_text("header")
+    assert tab.text("h1").startswith("INCONCLUSIVE: cleared up to step 0, 0.output")
+    assert "--dither" in tab.text("header .command")
+    assert "too near the limit" in tab.text("#detail")
+    assert "0.output" in tab.text("#limits details[open]")
 
-    page.fill("#search", "head weight")
-    assert page.inner_text("#matches").startswith("2 of ")
-    page.get_by_role("treeitem", name="gradient of weight").click()
-    assert page.inner_text("#detail h3") == "gradient of head.weight"
 
-    page.get_by_role("button", name="Show the culprit").click()
-    found = samerun.compare(*runs).culprit.finding
-    assert page.inner_text("#detail h3") == "blocks.1.norm.output"
-    assert "starts here" in page.inner_text("[aria-selected=true]")
-    assert f"{list(found.index)}\t{found.reference.value:.9g}" in page.inner_text("#detail")
-    expect(page.get_by_alt_text("Heat map of the error")).to_have_js_property("naturalWidth", 8)
-    bars = page.locator("#detail .bars title").all_text_contents()
+def test_a_failing_page_shows_the_culprit(visit, page):
+    tab, result = visit(page("failing")), RESULTS["failing"]
+    found = result.culprit.finding
+
+    assert tab.text("h1") == str(result).splitlines()[0]
+    assert "blocks.1.norm.eps" in tab.text("header")
+    assert "After the culprit, close only means" in tab.text("header")
+    assert tab.text("#detail h3") == "blocks.1.norm.output"
+    assert "starts here" in tab.text("[aria-selected=true]")
+    assert f"{list(found.index)}\t{found.reference.value:.9g}" in tab.text("#detail")
+    bars = tab.each("#detail .bars")
     assert sum(int(bar.split()[0]) for bar in bars) == found.mismatches
+    assert tab.each("#detail img") == []  # its shape, [3, 5, 8], is that of a colour image
+    marks = "item => [...item.querySelectorAll('[role=img]')].map(mark => mark.title)"
+    assert tab.one("[role=treeitem]", marks, "embed") == [
+        "forward pass: identical",
+        "backward pass: different",
+    ]
 
 
-def test_the_keyboard_reaches_an_entry(page_of, runs):
-    page = page_of(*runs)
+def test_a_replays_faults_come_worst_first_and_lead_to_their_entries(visit, page):
+    tab, result = visit(page("replayed")), RESULTS["replayed"]
+    listed = tab.each("#faults li")
 
-    page.keyboard.press("/")
-    page.keyboard.type("blocks.0.left")
-    for key in ("Enter", "Home", "ArrowDown", "ArrowRight", "ArrowRight", "ArrowRight", "Enter"):
-        page.keyboard.press(key)
-    assert page.inner_text("#detail h3") == "blocks.0.left.input.input"
+    assert [line.split()[0] for line in listed] == ["blocks.1.norm", "blocks.1", "blocks.0.norm"]
+    assert "\n  ".join(listed) in str(result)
+    assert "\n  ".join(listed) in samerun.render_markdown(result)
+    assert result.faults[0].module == "blocks.0.norm"
 
-    page.keyboard.press("ArrowLeft")
-    page.keyboard.press("ArrowLeft")
-    assert page.get_by_role("treeitem").count() == 4
-    assert page.locator(":focus").get_attribute("aria-expanded") == "false"
-
-
-def test_a_module_shows_its_two_passes_apart(page_of, runs):
-    embed = page_of(*runs).get_by_role("treeitem", name="embed")
-
-    marks = [mark.get_attribute("title") for mark in embed.get_by_role("img").all()]
-
-    assert marks == ["forward pass: identical", "backward pass: different"]
+    tab.click("#faults a", "blocks.1 (Block)")
+    assert tab.text("#detail h3") == "blocks.1.right.input.input"
+    assert tab.in_sight("#detail h3")
 
 
-def test_marks_and_the_limit_stand_at_their_ticks(page_of, logged):
-    ones = np.ones(4, np.float32)
-    page = page_of(logged(ones), logged(ones * np.float32(1.001)))
+def test_the_page_of_explain_opens_with_the_line(visit, page):
+    tab = visit(page("explained"), width=390, height=700)
 
-    def middle(selector):
-        box = page.locator(selector).bounding_box()
-        return box["y"] + box["height"] / 2
-
-    for mark, tick in [(".marks", "1e-3"), (".limit", "1e-5")]:
-        assert abs(middle(f"#order {mark}") - middle(f"#order text:text-is('{tick}')")) < 3
-
-
-def test_the_charts_choose_a_step_and_an_entry(page_of, runs):
-    page = page_of(*runs)
-
-    for chart in ("#steps svg", "#order svg"):
-        box = page.locator(chart).bounding_box()
-        page.locator(chart).click(position={"x": box["width"] - 2, "y": box["height"] / 3})
-
-    assert page.locator("#view option:checked").inner_text() == "step 2"
-    assert page.inner_text("#detail h3") in ("loss", "gradient of embed.weight")
+    assert "python train.py (now) with the reference python train.py (main)" in tab.text("#subject")
+    assert tab.each("#lines > .lines .text") == ["return x.tanh() / 2", "return x.tanh() / 3"]
+    assert "0.667 times the reference's" in tab.text("#lines")
+    assert tab.in_sight("#lines")
+    assert tab.text("#experiments") == "reference: 1 step, to find the line 1.2 s"
+    assert tab.run(FITS_THE_WINDOW)
 
 
-def test_dark_mode_reaches_the_charts(page_of, runs):
-    script = "node => getComputedStyle(node).fill + getComputedStyle(document.body).background"
-    light, dark = (
-        page_of(*runs, colours=colours).locator("#order text").first.evaluate(script)
-        for colours in ("light", "dark")
-    )
+def test_an_aligned_page_has_both_runs_names(visit, page):
+    tab = visit(page("aligned"), width=390)
 
-    assert light.startswith("rgb(89, 99, 110)rgb(255, 255, 255)")
-    assert dark.startswith("rgb(154, 165, 177)rgb(15, 19, 24)")
+    assert tab.text("#subject").endswith("paired by value")
+    assert "In the candidate, that is gate." in tab.text("header")
+    assert "Why, probably" not in tab.text("header")
+    assert "In the candidate, it is gate.output" in tab.text("#detail")
+    assert tab.each("#trees .removed td") == ["act", "gate"]
+    assert tab.run(FITS_THE_WINDOW)
 
-
-def test_images_stand_side_by_side(page_of, logged):
-    images = np.random.default_rng(0).random((2, 3, 20, 30), np.float32)
-    page = page_of(logged(images), logged(images[:, ::-1]))
-
-    for name in ("Reference", "Candidate", "Error"):
-        expect(page.get_by_alt_text(name, exact=True)).to_have_js_property("naturalWidth", 30)
+    tab.click("#trees a", "down")
+    assert tab.text("#detail h3") == "down.output"
+    assert tab.in_sight("#detail h3")
 
 
-def test_markup_stays_text(page_of, folder):
-    def record(value, source):
-        with samerun.record(folder() / MARKUP.replace("/", "")) as run:
-            model = Net()
-            model.add_module(MARKUP, model.embed)
-            run.watch(model, MARKUP)
-            run.describe(config={MARKUP: value, "text": source})
-            samerun.log(MARKUP + CONTROLS, value)
-            samerun.log("长" * 100_000, [value, object()])
-            train(model, 1)
-        return run.path
+def test_a_heat_map_has_ticks_and_gives_the_error_under_the_pointer(visit, page):
+    tab = visit(page("tensors"), "#entry=spotted")
 
-    page = page_of(record(MARKUP, f"a\n{MARKUP}"), record(CONTROLS, "a\nb"))
+    def read(row, column, rows=6, columns=4):
+        tab.hover("#detail canvas", at=((column + 0.5) / columns, (row + 0.5) / rows))
+        return tab.text("#detail .readout")
 
-    assert page.inner_text("#detail h3").startswith(MARKUP)
-    assert f"-{MARKUP}" in page.inner_text("main .source")
-    assert "not captured" in page.inner_text("main details")
-    assert page.locator("img").count() == 0
-    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    assert tab.each(".heat .up") == ["[0, 0]", "[1, 0]"]
+    assert tab.each(".heat .across") == ["0", "1", "2", "3"]
+    assert [read(5, 3), read(1, 0), read(3, 1), read(0, 0)] == [
+        "At [1, 2, 3]: 0.5",
+        "At [0, 1, 0]: 4.2e-4",
+        "At [1, 0, 1]: NaN or infinity",
+        "At [0, 0, 0]: equal",
+    ]
+    cells, tick = tab.box("#detail canvas"), tab.box(".heat .up", "[1, 0]")
+    assert abs((tick["top"] + tick["bottom"]) / 2 - cells["top"] - cells["height"] * 3.5 / 6) < 2
+    pixels = "canvas => [...canvas.getContext('2d').getImageData(2, 5, 2, 1).data]"
+    assert tab.one("#detail canvas", pixels) == [0, 0, 0, 0, 253, 231, 36, 255]
 
+    panel(tab, "pooled")
+    assert read(33, 99, 34, 100) == "Worst from [99, 297] to [99, 299]: 2"
 
-NAN, INF = float("nan"), float("inf")
-
-
-@pytest.mark.parametrize(
-    ("one", "other", "shown"),
-    [
-        ([np.array([1, NAN, -INF])], [np.array([NAN, NAN, INF])], "NaN or infinity on one side: 2"),
-        ([np.array([1e308, -1e308])], [np.array([-1e308, 5e-324])], "1e+308"),
-        ([np.zeros(2)], [np.array([0, 1e-300])], "1e-300"),
-        ([np.array([2**53, 0])], [np.array([2**53 + 1, 0])], "9007199254740993"),
-        ([np.array([1j, 2])], [np.array([2j, 2])], "2j"),
-        ([np.array([True, False])], [np.array([True, True])], "Worst elements"),
-        ([np.zeros((0, 3))], [np.zeros((0, 4))], "float64[0, 4]"),
-        ([1.0, 2.0], [1.0], "only in the reference"),
-        (["same"], ["same"], "Both runs"),
-    ],
-)
-def test_odd_values_render(page_of, logged, one, other, shown):
-    assert shown in page_of(logged(*one), logged(*other)).inner_text("#detail")
+    panel(tab, "images")
+    assert tab.each("#detail img", "image => image.decode().then(() => image.naturalWidth)") == [
+        30,
+        30,
+    ]
+    assert len(tab.each("#detail canvas")) == 2
 
 
-def test_empty_runs_and_digests_render(page_of, logged):
-    assert "nothing to compare" in page_of(logged(), logged()).inner_text("h1")
+def test_odd_values_render_and_a_missing_heat_map_has_its_reason(visit, page):
+    tab = visit(page("tensors"))
+    shown = {
+        "nan": "NaN or infinity on one side: 2",
+        "huge": "1e+308",
+        "tiny": "1e-300",
+        "integers": "9007199254740993",
+        "complex": "2j",
+        "flags": "Worst elements",
+        "same": "Both runs",
+        "empty": "No heat map: the shapes differ",
+        "list.1": "No heat map: only one run has this entry",
+        "words": "No heat map: this is not a tensor of numbers",
+        "number": "Value: 1 → 2\n\nNo heat map: this is a single number",
+    }
 
-    digests = (logged(np.arange(200.0) * n, level="digest") for n in (1, 2))
-    assert "Only digests were kept" in page_of(*digests).inner_text("#detail")
-
-
-def test_renamed_files_get_their_close_up(page_of, tmp_path):
-    np.savez(tmp_path / "a.npz", w=np.eye(3)[:2], skipped=1)
-    np.savez(tmp_path / "b.npz", v=2 * np.eye(3)[:2].T, skipped=2)
-    rename = {"v": {"to": "w", "axes": [1, 0]}}
-
-    page = page_of(tmp_path / "a.npz", tmp_path / "b.npz", rename=rename, ignore="skip*")
-
-    assert "Equal elements: 4." in page.inner_text("#detail")
-    assert "Ignored: 'skip*'" in page.inner_text("main")
-
-
-def test_runs_that_changed_or_went_since_are_not_shown(logged, visit, tmp_path):
-    one, other = logged(np.ones(3)), logged(np.zeros(3))
-    comparison = samerun.compare(one, other)
-    shutil.rmtree(other)
-    comparison.save(tmp_path / "gone.html")
-    logged(np.full(3, 7.0)).rename(other)
-    comparison.save(tmp_path / "changed.html")
-
-    for name in ("gone.html", "changed.html"):
-        page = visit(tmp_path / name)
-        assert "[0]\t1\t0" in page.inner_text("#detail")
-        assert "could not be read again" in page.inner_text("main")
-        assert "7" not in page.inner_text("#detail")
+    for entry, text in shown.items():
+        assert text in panel(tab, entry)
 
 
-def test_a_huge_diff_says_what_it_left_out(page_of, logged, monkeypatch):
-    monkeypatch.setattr(rows, "MOST_ROWS", 1000)
-    before = [1.0] * 3000
-    page = page_of(logged(before, 1.0), logged([1.0] * 1500 + [2.0] * 1499 + [9.0], 2.0))
+def test_marks_and_the_limit_stand_at_their_ticks(visit, page):
+    tab = visit(page("scaled"))
+    tick, ring = tab.box("#order .up", "1e-3"), tab.box("#order .chosen")
 
-    listed, left = re.search(
-        r"lists (\d+) of 1,501 findings; (\d+)", page.inner_text("main")
-    ).groups()
-    assert int(listed) + int(left) == 1501
-    assert page.inner_text("#detail h3") == "x.1500"
-    assert page.get_by_role("treeitem").count() < 300
-    page.fill("#search", "x.2999")
-    assert page.inner_text("#matches").startswith("1 of 1,000")
+    assert abs(tick["top"] + tick["bottom"] - ring["top"] - ring["bottom"]) < 4
+    start = tab.one("#order .limit", "path => path.getPointAtLength(0).y")
+    assert abs(start - float(tab.one("#order .up", "n => n.getAttribute('y')", "1e-5"))) < 1
 
 
-def test_what_follows_the_first_difference_is_not_called_identical(page_of, tmp_path):
-    np.savez(tmp_path / "a.npz", same=[1.0], first=[1.0], later=[1.0])
-    np.savez(tmp_path / "b.npz", same=[1.0], first=[2.0], later=[3.0])
+def test_digests_have_no_heat_map_and_atol_draws_no_limit(visit, page):
+    tab = visit(page("digests"))
 
-    page = page_of(tmp_path / "a.npz", tmp_path / "b.npz", first=True)
+    assert "No heat map: only digests were kept" in tab.text("#detail")
+    assert tab.each("#dashed") == []
+    assert tab.run("() => document.querySelector('#order .limit').getAttribute('d')") == ""
 
-    assert page.locator("[aria-selected] .mono").all_inner_texts() == ["same", "first"]
+
+def test_the_step_chart_draws_only_figures_and_has_no_holes(visit, page):
+    tab = visit(page("long_run"))
+    line = tab.one("#steps .line.logged", "path => path.getAttribute('d')")
+    heights = [float(y) for y in re.findall(r" ([\d.]+)", line)]
+
+    assert (line.count("M"), len(heights)) == (1, 21)
+    assert heights == sorted(heights, reverse=True)
+    assert heights[0] - heights[-1] > 80
+    assert max(map(int, tab.each("#steps .across"))) <= 500
+    assert "Only one run has steps 501 to 899." in tab.text("#steps")
+    held = tab.run("() => [...document.getElementById('view').options].map(o => o.text.slice(5))")
+    assert max(np.diff([*map(int, held)])) <= 16
+
+    tab.hover("#steps .line.identical")
+    assert tab.text("#steps .readout").endswith(": no difference")
+    tab.follow("#step=411")
+    assert "does not hold the entries of step 411" in tab.text("#notice")
+    assert "Steps 410 to 411: logged 0.11" in tab.text("#notice")
+
+
+def test_markup_stays_text(visit, page):
+    tab = visit(page("hostile"))
+
+    assert tab.text("#detail h3").startswith(MARKUP)
+    assert f"-{MARKUP}" in tab.text("main .source")
+    assert "not captured" in tab.one("#limits details", "node => node.textContent")
+    assert tab.each("img") == []
+    assert tab.run(FITS_THE_WINDOW)
+
+    tab.click("#to-lead")
+    assert visit(page("hostile"), tab.address()).text("#detail h3").startswith(MARKUP)
+    tab.follow("#module=<img src=x>")
+    assert tab.text("#notice") == "This page lists no <img src=x> in step 0."
+
+
+def test_a_page_says_what_was_not_compared(visit, page):
+    assert "nothing to compare" in visit(page("nothing")).text("h1")
+
+    tab = visit(page("ranks"))
+    assert tab.text("#subject").startswith("samerun compared the ranks of")
+    assert "only weights are compared" in tab.text("header")
+
+    tab = visit(page("renamed"))
+    assert "Equal elements: 4." in tab.text("#detail")
+    assert "Ignored: 'skip*'" in tab.text("header")
+    assert "What follows the first difference was not compared." in tab.text("header")
+    assert tab.each("[aria-selected] .mono") == ["same", "w"]
+
+
+@pytest.mark.parametrize("name", ["gone", "changed"])
+def test_runs_that_changed_or_went_since_are_not_shown(visit, page, name):
+    tab = visit(page(name))
+
+    assert "[0]\t1\t0" in tab.text("#detail")
+    assert "could not be read again" in tab.text("#no-heat-map")
+    assert "could not be read again" in tab.text("#left-out")
+    assert "7" not in tab.text("#detail")
+
+
+@pytest.fixture(scope="module")
+def huge(tmp_path_factory):
+    folder, ones = tmp_path_factory.mktemp("huge"), np.ones(2)
+    pairs = {
+        "x": ([1.0] * 3000, [1.0] * 1500 + [2.0] * 1499 + [9.0]),
+        "large": (np.ones(99), np.full(99, 70.0)),
+        **{f"t{n}": (ones, ones * (50 + n)) for n in range(3)},
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rows, "MOST_ROWS", 1000)
+        patch.setattr(details, "MOST_DETAILS", 2)
+        patch.setattr(details, "MOST_ELEMENTS", 100)
+        pairs = {"x": pairs.pop("x"), "t0": pairs.pop("t0"), **pairs}
+        compare_logged(folder, pairs).save(folder / "page.html")
+    return folder / "page.html"
+
+
+def test_a_huge_diff_says_what_it_left_out(visit, huge):
+    tab = visit(huge)
+
+    listed, left = re.search(r"lists (\d+) of 1,504 findings; (\d+)", tab.text("main")).groups()
+    assert int(listed) + int(left) == 1504
+    assert tab.text("#detail h3") == "x.1500"
+    assert len(tab.each("[role=treeitem]")) < 300
+    assert "heat maps are left out for 2 listed entries" in tab.text("#left-out")
+    assert "this tensor did not fit" in panel(tab, "large")
+    assert "a page holds at most" in panel(tab, "t2")
+    assert "Equal elements: 0" in panel(tab, "t1")
+    assert "different" in panel(tab, "x.2999")
 
 
 def test_steps_that_a_live_check_never_reached_are_not_drawn_as_equal(folder):
@@ -230,35 +271,3 @@ def test_steps_that_a_live_check_never_reached_are_not_drawn_as_equal(folder):
         record(folder(), wrong=1, against=reference)
 
     assert Inspection(caught.value.comparison).steps == [0, 1]
-
-
-def test_a_deep_culprit_stays_in_sight(page_of, watched):
-    def record(layer):
-        for _ in range(40):
-            layer = torch.nn.Sequential(layer)
-        return watched(layer, lambda model: model(torch.ones(2)))
-
-    page = page_of(record(torch.nn.Softmax(0)), record(torch.nn.LogSoftmax(0)))
-
-    tree, tag = (page.locator(selector).bounding_box() for selector in ("#tree", "#tree .tag"))
-    assert tag["x"] + tag["width"] < tree["x"] + tree["width"]
-
-
-def test_a_page_across_ranks_says_that_it_covers_only_weights(folder, visit, tmp_path):
-    path = folder()
-    for rank in range(2):
-        with as_rank(rank, 2), samerun.record(path) as run:
-            train(run.watch(Net()), 1)
-    samerun.compare_ranks(path).save(tmp_path / "ranks.html")
-
-    text = visit(tmp_path / "ranks.html").inner_text("body")
-
-    assert text.startswith("samerun compared the ranks of")
-    assert "only weights are compared" in text
-
-
-def test_no_limit_is_drawn_where_atol_decides(page_of, logged):
-    page = page_of(logged(np.ones(2)), logged(np.full(2, 2.0)), rtol=1e-3, atol=5)
-
-    assert page.locator("#order .limit").get_attribute("d") == ""
-    assert "the limit" not in page.inner_text("#charts")

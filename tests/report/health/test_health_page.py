@@ -1,36 +1,40 @@
 import math
 
 import torch
-from sick import fit, network
+from sample_pages import RESULTS
 from torch import nn
 
 import samerun
+from samerun.core.text import plain
+from samerun.report.health.page import _curve
 from samerun.symptoms.result import TOTAL
 
-HOSTILE = "<img src=x onerror=alert(1)>\x1b[31m"
 
+def test_the_page_charts_the_run_and_marks_the_symptoms(visit, page):
+    tab, result = visit(page("sick")), RESULTS["sick"]
 
-def test_the_page_charts_the_run_and_marks_the_symptoms(folder, tmp_path, visit):
-    model = nn.Sequential()
-    model.add_module(HOSTILE, network(torch.sqrt, [4]))
-    optimizer = torch.optim.SGD(model[0].last.parameters(), 0.1)
-    result = samerun.health(fit(folder(), model, 6, optimizer))
-    result.save(tmp_path / "health.html")
-
-    page = visit(tmp_path / "health.html")
-
-    assert page.inner_text("h1").startswith("FAULT at step 0, weight update, in <img src=x")
-    assert page.locator("#curves .title").all_text_contents() == [
-        "Loss", "Gradient norm", "Update over weight",
-    ]  # fmt: skip
-    assert page.locator(".map").first.locator(".row.fault").count() == 2
-    pin = page.locator("#curves .pin").nth(1)
-    crosses = page.locator("#curves .cross").first.bounding_box()
-    assert abs(pin.bounding_box()["x"] - crosses["x"]) < 10
-    pin.click()
-    assert "NaN or infinity" in page.inner_text("details:target")
+    assert tab.text("h1").startswith("FAULT at step 0, weight update, in <img src=x")
+    assert "*.norm.* were not recorded" in tab.text("header .caveat")
+    assert tab.each("#curves .title") == ["Loss", "Gradient norm", "Update over weight"]
+    pin, cross = tab.box("#curves .pin:nth-child(2) circle"), tab.box("#curves .cross")
+    assert abs(pin["left"] + pin["right"] - cross["left"] - cross["right"]) < 4
+    tab.click("#curves .pin:nth-child(2) circle")
+    assert "NaN or infinity" in tab.text("details[open]:target")
     assert "\x1b" not in str(result)
     assert "<img" not in result._repr_html_()
+
+    tab.hover(".by-step > svg", at=(0.25, 0.5))
+    assert tab.text("#tip") == f"Step 1, loss: {result.history.loss[1]:.4g}"
+    name, norms = next(iter(result.history.gradient_norms.items()))
+    tab.hover(".map .row rect", at=(0.4, 0.5))
+    assert tab.text("#tip") == f"Step 2, {plain(name)}: {norms[2]:.2g}"
+    tab.hover(".map .row rect", at=(0.9, 0.5))
+    assert tab.text("#tip").endswith(": NaN or infinity")
+    assert len(tab.each("#curves + .map .row.fault")) == 1
+
+
+def test_a_curve_passes_over_steps_with_no_figure_and_ends_at_a_nan():
+    assert _curve("", [1, None, 2, None, math.nan, 3]).path.count("M") == 2
 
 
 def test_the_history_holds_the_runs_own_figures(watched, monkeypatch):

@@ -9,8 +9,10 @@ import numpy as np
 import pypdfium2
 import pytest
 import torch
-from hostile import CONTROLS, MARKUP
+from browsers import FITS_THE_WINDOW
+from hostile import MARKUP
 from models import Net, batch, train
+from sample_pages import RESULTS
 from torch import nn
 
 import samerun
@@ -37,58 +39,72 @@ def trained(folder):
     return run.path
 
 
-def test_the_page_links_layers_to_objects_and_searches_them(cli, trained, visit, tmp_path):
-    assert cli("report", trained, "-o", "run.html").returncode == 0
-    page = visit(tmp_path / "run.html")
+def test_the_page_links_layers_to_objects(visit, page):
+    tab = visit(page("trained"))
 
-    assert page.locator("#curves figure").count() == 1
-    assert "and 1 more like it" in page.inner_text(".flows")
-    assert "embed\tLinear\t[3, 5, 4]\t[3, 5, 8]\tweight [8, 4]\nbias [8]\t40" in page.inner_text(
-        ".layers"
-    )
-    assert re.search(r"the remainder\t80\t7\t.*\nsmall\t10\t10\t8", page.inner_text("#splits"))
-    assert torch.__version__ in page.inner_text("#environment")
-    dangling = "links => links.filter(link => !document.querySelector(link.hash)).length"
-    assert page.eval_on_selector_all("a", dangling) == 0
-
-    page.fill("#search", "adamw")
-    assert page.locator("#objects article:visible h4").all_inner_texts() == ["optimizer"]
-    page.locator(".layers").get_by_text("blocks.1.norm").click()
-    assert page.inner_text("article:target h4") == "model.blocks.1.norm"
-    assert "Used by model.blocks.1" in page.inner_text("article:target")
+    assert "and 1 more like it" in tab.text(".flows")
+    assert "embed\tLinear\t[3, 5, 4]\t[3, 5, 8]\tweight [8, 4]\nbias [8]\t40" in tab.text(".layers")
+    assert re.search(r"the remainder\t80\t7\t.*\nsmall\t10\t10\t8", tab.text("#splits"))
+    assert all(tab.each("a", "link => !!document.querySelector(link.hash)"))
+    tab.click(".layers a", "blocks.1.norm")
+    assert tab.text("article:target h4") == "model.blocks.1.norm"
+    assert "Used by model.blocks.1" in tab.text("article:target")
 
 
-def test_the_pdf_has_every_section(cli, trained, tmp_path):
-    done = cli("report", trained, "-o", "run.PDF")
+def test_the_page_shows_the_loss_the_schedule_and_one_optimizer(visit, page):
+    tab = visit(page("trained"))
+
+    assert tab.each("#training figure:has(svg) b") == ["Loss at backward()", "Learning rate"]
+    assert "lowest 0, highest 0.005" in tab.text("#schedule")
+    assert "were not recorded: head.bias" in tab.text(".caveat")
+    assert tab.in_sight("#schedule")
+    assert len(tab.each("article", text="adamw.AdamW")) == 1
+    assert "lr\t\n0.0 at first, and then its schedule" in tab.each("article", text="adamw.AdamW")[0]
+    (functions,) = tab.each("#objects section", text="Code that the objects above hold")
+    assert "lambda step: step / 4" in functions
+    assert "Linear.forward" not in tab.text("main")
+
+
+def test_the_search_finds_a_version_and_puts_an_exact_name_first(visit, page):
+    tab = visit(page("trained"))
+
+    tab.type("/", "torch")
+    assert torch.__version__ in tab.text("#environment tr")
+    assert tab.in_sight("#environment tr")
+
+    tab.fill("#search", "blocks.1")
+    places = tab.each("article", "node => [node.offsetTop, node.offsetLeft, node.innerText]")
+    assert min(places)[2].split()[0] == "model.blocks.1" != places[0][2].split()[0]
+    tab.click("article.exact a", "blocks.1.left")
+    assert tab.in_sight("article:target h4")
+    assert tab.each("#training")
+
+
+def test_the_pdf_has_every_section(cli, page, tmp_path):
+    done = cli("report", page("trained").with_name("run"), "-o", "run.PDF")
     text = pdf_text(tmp_path / "run.PDF")
 
     assert (done.returncode, done.stderr) == (0, "")
-    for part in ["Contents", "Loggednumbers", "Dataflowofmodel", "Datasplits", "Environment"]:
+    for part in ["Learningrate", "Loggednumbers", "Dataflowofmodel", "Datasplits", "Environment"]:
         assert part in text
     assert f"Parametersofmodel{count(Net())}" in text
     assert "model.blocks.1.norm" in text
 
 
-def test_markup_and_odd_numbers_stay_text(folder, visit, tmp_path):
-    model = nn.Sequential()
-    model.add_module(MARKUP[:30], nn.Linear(4, 4))
-    with samerun.record(folder() / "#a<b>") as run:
-        run.describe(**{MARKUP: {MARKUP: CONTROLS, "long": "Ж" * 10**6, "link": {"$ref": "gone"}}})
-        run.watch(model, MARKUP + "m")(batch())
-        for value in (1e308, -1e308, float("nan"), float("inf")):
-            samerun.log(MARKUP, value)
-            samerun.log("never finite", float("nan"))
-            samerun.log("flat", [0, True, 5e-324])
-            samerun.step()
-    for name in ("run.html", "run.pdf"):
-        samerun.save_report(samerun.load(run.path), tmp_path / name)
-    page = visit(tmp_path / "run.html")
+def test_markup_and_odd_numbers_stay_text(visit, page):
+    tab = visit(page("hostile_run"))
 
-    assert page.inner_text("#curves figcaption b") == MARKUP
-    assert "2 not finite" in page.inner_text("#curves")
-    assert MARKUP[:30] in page.locator(".flows svg").text_content()
-    assert page.locator("img").count() == 0
-    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    assert tab.text("#curves figcaption b") == MARKUP
+    assert "2 not finite" in tab.text("#curves")
+    assert MARKUP[:30] in tab.text(".flows svg")
+    assert tab.each("img") == []
+    assert tab.run(FITS_THE_WINDOW)
+
+
+def test_markup_stays_text_in_a_pdf(page, tmp_path):
+    page("hostile_run")
+    samerun.save_report(RESULTS["hostile_run"], tmp_path / "run.pdf")
+
     assert MARKUP.replace(" ", "") in pdf_text(tmp_path / "run.pdf")
     for sheet in pypdfium2.PdfDocument(tmp_path / "run.pdf"):
         text = sheet.get_textpage()

@@ -365,7 +365,7 @@ def test_the_loss_needs_no_log(watched, tmp_path):
 
     assert samerun.load(run).losses == [(0, Net()(batch()).pow(2).mean().item())]
     assert blamed(run, watched(Net(), program(0.01))) == (0, "", "backward", "loss")
-    assert "loss at backward()" in (tmp_path / "run.html").read_text()
+    assert "Loss at backward()" in (tmp_path / "run.html").read_text()
 
 
 def test_torch_is_left_as_it_was(watched):

@@ -11,7 +11,7 @@ from samerun.comparison.measure.errors import Bounds, element_errors
 from samerun.comparison.measure.pair import element
 from samerun.comparison.result import Finding, Value
 from samerun.core.dtypes import Array, family, name_of, widen
-from samerun.core.entry import WEIGHT_KINDS, Entry
+from samerun.core.entry import Entry
 from samerun.storage.in_memory import with_digest
 
 LOWEST_DECADE, HIGHEST_DECADE, BINS_PER_DECADE = -12, 2, 2
@@ -19,7 +19,6 @@ BINS = (HIGHEST_DECADE - LOWEST_DECADE) * BINS_PER_DECADE
 _MAP_ROWS, _MAP_COLUMNS = 48, 128
 _WORST = 8
 _BLOCK = 2**17
-_IMAGE_SIDE = 224
 
 
 @dataclass(frozen=True)
@@ -35,8 +34,7 @@ class Detail:
     heat: Array
     """The largest error in each cell. Columns follow the last axis, and rows all the others."""
     cell: tuple[int, int]
-    images: tuple[Array, Array, Array] | None
-    """Where the tensor holds images: the worst one of each side as bytes, and its errors."""
+    tensors: tuple[Array, Array]
 
 
 def has_detail(reference: Entry | None, candidate: Entry | None, found: Finding | None) -> bool:
@@ -78,7 +76,7 @@ def measure_detail(
         counts[1:-1].tolist(),
         heat,
         cell,
-        None if reference.kind in WEIGHT_KINDS else _images(r, c, found.index),
+        (r, c),
     )
 
 
@@ -97,10 +95,11 @@ def _blocks(r: Array, c: Array) -> Iterator[tuple[int, int, Array]]:
     for row in range(0, r.shape[0], height):
         for column in range(0, r.shape[1], _BLOCK):
             block = np.s_[row : row + height, column : column + _BLOCK]
-            yield row, column, _errors(r[block], c[block])
+            yield row, column, absolute_errors(r[block], c[block])
 
 
-def _errors(r: Array, c: Array) -> Array:
+def absolute_errors(r: Array, c: Array) -> Array:
+    """Return each element's error, which is infinite where only one side is finite."""
     with np.errstate(all="ignore"):
         if family(name_of(r.dtype)) == "float" and max(r.itemsize, c.itemsize) <= 8:
             quick: Array = np.abs(widen(c) - widen(r))
@@ -139,31 +138,3 @@ def _worse(worst: list[tuple[float, int]], errors: Array, start: int) -> list[tu
         larger, tied = places[errors[places] > least], places[errors[places] == least]
         places = np.concatenate([larger, tied[:_WORST]])
     return sorted(worst + [(-float(errors[at]), start + at) for at in places.tolist()])[:_WORST]
-
-
-def _images(r: Array, c: Array, index: tuple[int, ...]) -> tuple[Array, Array, Array] | None:
-    if r.ndim == 4:
-        r, c = r[index[0]], c[index[0]]
-    elif r.ndim == 2 and r.dtype == np.uint8:
-        r, c = r[..., None], c[..., None]
-    elif r.ndim != 3 or (r.dtype != np.uint8 and 3 not in (r.shape[0], r.shape[2])):
-        return None  # one plane of floats is more often a batch of one sequence
-    if r.shape[2] not in (1, 3, 4) and r.shape[0] in (1, 3):
-        r, c = np.moveaxis(r, 0, -1), np.moveaxis(c, 0, -1)
-    short, long = sorted(r.shape[:2])
-    if r.shape[2] not in (1, 3, 4) or short < 4 or long > 8 * short or r.size > 2**25:
-        return None
-    if family(name_of(r.dtype)) == "complex":
-        return None
-    stride = -(-long // _IMAGE_SIDE)
-    errors = _errors(r, c).max(axis=2)
-    for axis in (0, 1):
-        errors = np.maximum.reduceat(errors, np.arange(0, errors.shape[axis], stride), axis)
-    sides = [side[::stride, ::stride, :3] for side in (r, c)]
-    if not r.dtype == c.dtype == np.uint8:
-        # Halved, so that the span between the extremes stays in range.
-        both = np.stack([widen(side).astype(np.float64) / 2 for side in sides])
-        finite = np.isfinite(both)
-        low, high = (both[finite].min(), both[finite].max()) if finite.any() else (0, 0)
-        sides = list((np.where(finite, both - low, 0) / (high - low or 1) * 255).astype(np.uint8))
-    return sides[0], sides[1], errors

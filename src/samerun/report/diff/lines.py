@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from samerun.comparison.result import Comparison
 from samerun.core.operation import Divergence
 from samerun.core.text import count, plain
 
 _SIDES = ("reference", "candidate")
+Row = tuple[str, str, str]
 
 
 def preface(comparison: Comparison) -> Iterator[str]:
@@ -17,8 +19,52 @@ def preface(comparison: Comparison) -> Iterator[str]:
         yield from (f"  Confirmed: {cause}." for cause in comparison.causes)
 
 
+class LinesAtFault(NamedTuple):
+    """A row is a side's name, a file with a line number, and that line's text."""
+
+    before: list[str]
+    likeliest: list[Row]
+    happens: list[str]
+    others: list[Row]
+
+
+def lines_at_fault(comparison: Comparison) -> LinesAtFault:
+    """Return each side's likeliest line, what happens there, and the runners-up."""
+    culprit, inquiry = comparison.culprit, comparison.inquiry
+    before = list(_origin(comparison))
+    if culprit is None or not culprit.lines:
+        return LinesAtFault(before, [], [], [])
+    names = dict(zip(_SIDES, inquiry.names if inquiry else _SIDES, strict=True))
+    rows = [
+        (
+            plain(names[line.side], 20),
+            f"{plain(_short(line.file), 60)}:{line.line}",
+            plain(line.text, 120),
+        )
+        for line in culprit.lines
+    ]
+    sides = [line.side for line in culprit.lines]
+    first = [sides.index(side) for side in _SIDES if side in sides]
+    rest = [row for at, row in enumerate(rows) if at not in first]
+    shared = Counter(row[1:] for row in rest)
+    merged = (("both", *row[1:]) if shared[row[1:]] > 1 else row for row in rest)
+    happens = list(_what_happens(culprit.divergence)) if culprit.divergence else []
+    return LinesAtFault(before, [rows[at] for at in first], happens, list(dict.fromkeys(merged)))
+
+
 def source_lines(comparison: Comparison) -> Iterator[str]:
-    """Yield each side's likeliest line, what happens there, and then the runners-up."""
+    """Yield the lines at fault as text, in columns."""
+    before, likeliest, happens, others = lines_at_fault(comparison)
+    widths = [max((len(row[n]) for row in likeliest + others), default=0) for n in (0, 1)]
+
+    def shown(row: Row) -> str:
+        return f"{row[0]:{widths[0]}}   {row[1]:{widths[1]}}   {row[2]}".rstrip()
+
+    yield from (*before, *map(shown, likeliest), *happens)
+    yield from ["Less likely:", *map(shown, others)] if others else ()
+
+
+def _origin(comparison: Comparison) -> Iterator[str]:
     culprit, inquiry = comparison.culprit, comparison.inquiry
     if comparison.commit and inquiry:
         yield f"First changed by {comparison.commit[:12]} {plain(inquiry.commit_subject, 72)}"
@@ -26,29 +72,6 @@ def source_lines(comparison: Comparison) -> Iterator[str]:
         yield "The graph optimiser is at fault: the same graph, unoptimised, gives another output."
     elif culprit is not None and culprit.reason == "compiler":
         yield "Compiled, it differs from the same code run eagerly."
-    if culprit is None or not culprit.lines:
-        return
-    names = dict(zip(_SIDES, inquiry.names if inquiry else _SIDES, strict=True))
-    rows = [
-        (plain(names[line.side], 20), f"{plain(_short(line.file), 60)}:{line.line}", line.text)
-        for line in culprit.lines
-    ]
-    widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
-
-    def shown(row: tuple[str, ...]) -> str:
-        return f"{row[0]:{widths[0]}}   {row[1]:{widths[1]}}   {plain(row[2], 120)}".rstrip()
-
-    sides = [line.side for line in culprit.lines]
-    first = [sides.index(side) for side in _SIDES if side in sides]
-    yield from (shown(rows[at]) for at in first)
-    if culprit.divergence is not None:
-        yield from _what_happens(culprit.divergence)
-    if len(rows) > len(first):
-        yield "Less likely:"
-        rest = [row for at, row in enumerate(rows) if at not in first]
-        shared = Counter(row[1:] for row in rest)
-        merged = (("both", *row[1:]) if shared[row[1:]] > 1 else row for row in rest)
-        yield from map(shown, dict.fromkeys(merged))
 
 
 def _short(file: str) -> str:

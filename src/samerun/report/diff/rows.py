@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,8 +12,9 @@ from samerun.comparison.policy.outcome import Outcome
 from samerun.comparison.result import DIFFERENCES, Comparison, Finding, Side
 from samerun.core.entry import Entry
 from samerun.core.text import plain
+from samerun.report.diff.text import worst_first
 from samerun.report.templating import script_json
-from samerun.report.wording import difference, holds, lead_of
+from samerun.report.wording import difference, error_size, holds, lead_of
 
 MOST_STEPS = 40
 MOST_ROWS = 20_000
@@ -28,20 +30,25 @@ class View(NamedTuple):
     rows: list[tuple[int, Outcome, msgspec.Raw]]
 
 
-def plotted(found: Finding) -> float:
-    """Return the error to draw against the limit: infinite where there is no number."""
-    if found.rel_l2 is None or math.isnan(found.rel_l2):
-        return math.inf
-    by_element = found.status == "different" and found.rel_l2 <= (found.limit or 0)
-    return max(found.rel_l2, found.rel_max or 0) if by_element else found.rel_l2
+def marked_findings(comparison: Comparison) -> list[Finding]:
+    """Return the findings that the top of the page names, starting with the one it opens on."""
+    horizon = comparison.horizon.finding if comparison.horizon else None
+    named = [lead_of(comparison), horizon, comparison.first, comparison.first_inexact]
+    return [*filter(None, named), *(fault.finding for fault in worst_first(comparison))]
+
+
+def is_one_sided(findings: Sequence[Finding]) -> bool:
+    """Whether these are the findings of a step that only one run has."""
+    return bool(findings) and all(f.reason in ("no_step", "cut_short") for f in findings)
 
 
 def choose_views(comparison: Comparison, inspection: Inspection) -> list[View]:
     """Return as much as fits, starting with the step and rank of the culprit."""
-    lead = lead_of(comparison) or comparison.first_inexact
+    marked = marked_findings(comparison)
+    lead = next(iter(marked), None)
     views: list[View] = []
     rows, room = MOST_ROWS, _MOST_BYTES
-    for step in _steps_by_interest(comparison, inspection.steps, lead):
+    for step in _steps_by_interest(inspection, marked):
         ranks = defaultdict(list)
         for pair in inspection.pairs(step):
             ranks[pair.entry.rank].append(pair)
@@ -58,12 +65,16 @@ def choose_views(comparison: Comparison, inspection: Inspection) -> list[View]:
     return views
 
 
-def _steps_by_interest(comparison: Comparison, steps: list[int], lead: Finding | None) -> list[int]:
-    at = steps.index(lead.step) if lead else 0
-    marked = [f.step for f in (comparison.first, comparison.first_inexact) if f]
+def _steps_by_interest(inspection: Inspection, marked: list[Finding]) -> list[int]:
+    """Order the steps: the lead's and its neighbours, the marked ones, and then a spread."""
+    steps = inspection.steps
+    at = steps.index(marked[0].step) if marked else 0
     near = steps[at : at + 1] + steps[max(at - 1, 0) : at + 3]
-    spread = [steps[n * len(steps) // MOST_STEPS] for n in range(MOST_STEPS if steps else 0)]
-    return list(dict.fromkeys([*near, *marked, *steps[-1:], *spread]))[:MOST_STEPS]
+    shared = [s for s in steps if not is_one_sided(inspection.findings.get(s, ()))] or steps
+    # The ends, the middle, the quarters and so on: wherever room runs out, no stretch is bare.
+    shares = [1, *(int(f"{n:07b}"[::-1], 2) / 128 for n in range(128))]
+    spread = [shared[round(share * (len(shared) - 1))] for share in shares if shared]
+    return list(dict.fromkeys([*near, *(found.step for found in marked), *spread]))[:MOST_STEPS]
 
 
 def _by_interest(pairs: list[Outcome], lead: Finding | None) -> list[tuple[int, Outcome]]:
@@ -71,7 +82,7 @@ def _by_interest(pairs: list[Outcome], lead: Finding | None) -> list[tuple[int, 
     if len(pairs) <= MOST_ROWS // 20:
         return sorted(enumerate(pairs), key=lambda item: item[1].finding is not lead)
     at = next((n for n, pair in enumerate(pairs) if lead and pair.finding is lead), 0)
-    errors = {n: plotted(pair.finding) for n, pair in enumerate(pairs) if pair.finding}
+    errors = {n: error_size(pair.finding) for n, pair in enumerate(pairs) if pair.finding}
     order = [
         at,
         *range(max(at - 200, 0), min(at + 200, len(pairs))),
@@ -85,7 +96,7 @@ def _by_interest(pairs: list[Outcome], lead: Finding | None) -> list[tuple[int, 
 
 
 def _row(place: int, pair: Outcome) -> dict[str, Any]:
-    entry, found = pair.entry, pair.finding
+    entry, found, other = pair.entry, pair.finding, pair.candidate
     row: dict[str, Any] = {
         "at": place,
         "kind": entry.kind,
@@ -94,6 +105,7 @@ def _row(place: int, pair: Outcome) -> dict[str, Any]:
         "model": entry.model and plain(entry.model),
         "module": entry.module and plain(entry.module),
         "type": entry.module_type and plain(entry.module_type, 60),
+        "alias": plain(other.name) if other and other.name != entry.name else None,
         "status": pair.status,
         "r": _side(pair.reference, found.reference if found else None),
         "c": _side(pair.candidate, found.candidate) if found else None,
@@ -103,8 +115,9 @@ def _row(place: int, pair: Outcome) -> dict[str, Any]:
         row |= {
             "how": difference(found),
             "noise": found.reason == "noise" or None,
+            "doubt": found.reason == "near_limit" or None,
             "estimated": found.estimated or None,
-            "y": number(plotted(found)),
+            "y": number(error_size(found)),
             "figures": [*map(number, figures), found.mismatches],
             "index": found.index,
         }

@@ -25,8 +25,9 @@ class ShownChange(NamedTuple):
 
     @property
     def edits(self) -> list[str]:
-        """The lines that were added or removed."""
-        return [line for line in self.lines or () if line.startswith(("+", "-"))]
+        """The first few lines that were removed, and the first few that were added."""
+        sides = ([line for line in self.lines or () if line.startswith(sign)] for sign in "-+")
+        return [line for side in sides for line in side[:2]]
 
 
 class ShownFinding(NamedTuple):
@@ -73,6 +74,8 @@ def summarise(comparison: Comparison, rows: int, diff_lines: int) -> Summary:
     findings = differences or comparison.findings
     unchecked = [found for found in comparison.findings if found.status == "unchecked"]
     ranked = is_ranked(comparison)
+    # The setups of two programs differ everywhere, so their first change is no likely cause.
+    ported = comparison.alignment is not None and comparison.alignment.by_content
     unobserved: list[tuple[str, str, str]] = [
         (plain(f"{u.model}: {u.name}" if u.name else u.model), UNOBSERVED[u.reason], u.run)
         for u in comparison.unobserved[:rows]
@@ -91,7 +94,7 @@ def summarise(comparison: Comparison, rows: int, diff_lines: int) -> Summary:
         ],
         comparison.not_covered,
         {status: number for status, number in comparison.counts.items() if number},
-        "Why, probably" if comparison.first else "The setup differs",
+        "Why, probably" if comparison.first and not ported else "The setup differs",
         list(_changes(comparison, rows, diff_lines)),
         max(len(comparison.setup) - rows, 0),
         [_finding(found, ranked) for found in findings[:rows]],

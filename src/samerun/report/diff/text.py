@@ -17,6 +17,7 @@ from samerun.report.wording import (
     change,
     difference,
     entry_name,
+    error_size,
     is_ranked,
     lead_of,
     module_label,
@@ -302,17 +303,36 @@ def _without_difference(comparison: Comparison) -> Iterator[str]:
 def faults(comparison: Comparison) -> Iterator[str]:
     """Yield the quantised modules that lose most, and those of a replay that differ on their own,
     if there are several."""
+    yield from quantised(comparison)
+    if len(found := worst_first(comparison)) > 1:
+        yield faults_title(comparison)
+        yield from (f"  {fault_line(fault)}" for fault in found[: 2 * _SHOWN])
+        if len(found) > 2 * _SHOWN:
+            yield f"  and {len(found) - 2 * _SHOWN:,} more; --json lists them all"
+
+
+def quantised(comparison: Comparison) -> Iterator[str]:
+    """Yield the quantised modules that lose most."""
     if losses := comparison.losses:
         yield f"Of {count(len(losses), 'quantised module')}, these add the most relative error"
         for loss in losses[: 2 * _SHOWN]:
             about = "about " * loss.estimated
             yield f"  {plain(loss.module or loss.model, 80)}: {about}{short(loss.error)}"
-    if len(found := comparison.faults) > 1:
-        yield f"{len(found):,} modules differ on their own"
-        for fault in found[: 2 * _SHOWN]:
-            yield f"  {module_label(fault)}, {_PHASES[fault.cause]}: {difference(fault.finding)}"
-        if len(found) > 2 * _SHOWN:
-            yield f"  and {len(found) - 2 * _SHOWN:,} more; --json lists them all"
+
+
+def worst_first(comparison: Comparison) -> list[Culprit]:
+    """Return a replay's faults by their error. Those with no number, such as a NaN, lead."""
+    return sorted(comparison.faults, key=lambda fault: -error_size(fault.finding))
+
+
+def faults_title(comparison: Comparison) -> str:
+    """Return the heading of a replay's faults."""
+    return f"{len(comparison.faults):,} modules differ on their own"
+
+
+def fault_line(fault: Culprit) -> str:
+    """Say where and how a module of a replay differs."""
+    return f"{module_label(fault)}, {_PHASES[fault.cause]}: {difference(fault.finding)}"
 
 
 def _others(comparison: Comparison) -> Iterator[str]:

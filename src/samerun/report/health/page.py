@@ -1,32 +1,29 @@
 """The page of `health`: curves and heat maps over one axis of steps, with the symptoms marked.
 
-The template draws the SVG from these coordinates, so that it escapes the modules' names.
+The template draws the SVG from these coordinates, so that it escapes the modules' names. Places
+across are percentages, so the charts fit any window and their text keeps its size.
 """
 
-import base64
-import io
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import matplotlib
 import numpy as np
 from matplotlib.ticker import MaxNLocator
-from PIL import Image
 
 from samerun.core.dtypes import Array
 from samerun.core.text import plain, short
 from samerun.report.health.text import Block, blocks, headline, remarks, totals
+from samerun.report.heat import encode_cells, palette
 from samerun.report.templating import render
 from samerun.symptoms.history import row_name
 from samerun.symptoms.result import TOTAL, Health, History
 
-LEFT, WIDTH, CURVE_HEIGHT, ROW_HEIGHT = 270, 960, 110, 15
+CURVE_HEIGHT, ROW_HEIGHT = 110, 15
 _MOST_ROWS, _MOST_BLOCKS = 300, 100
 _DECADES = 10
 """A log scale shows at most this many, so that one explosion does not flatten the rest."""
-_NOT_FINITE, _ZERO = (213, 30, 60, 255), (150, 150, 150, 255)
 
 
 class Mark(NamedTuple):
@@ -47,6 +44,7 @@ class Curve(NamedTuple):
     ticks: list[tuple[float, str]]
     crosses: list[float]
     """Where the figure is not finite."""
+    figures: list[str]
 
 
 class HeatMap(NamedTuple):
@@ -54,15 +52,15 @@ class HeatMap(NamedTuple):
 
     title: str
     rows: list[tuple[str, str, str]]
-    """Each module's name, the range of its figures, and the severity of its symptom."""
-    image: str
+    """Each module's short and whole name, and the severity of its symptom."""
+    cells: dict[str, Any]
     scale: tuple[str, str]
     marks: list[Mark]
     left_out: int
 
 
 def render_health_page(result: Health) -> str:
-    """Return a page that works offline and runs no script."""
+    """Return a page that works offline."""
     history, found = result.history, blocks(result)[:_MOST_BLOCKS]
     curves = [
         _curve("Loss", history.loss),
@@ -77,16 +75,16 @@ def render_health_page(result: Health) -> str:
         Mark(number, block.symptoms[0].severity, _x(history, block.symptoms[0].step), block.title)
         for number, block in enumerate(found if history.steps else (), 1)
     ]
+    merged = len(history.steps) < result.steps
     return render(
         "health.html", headline=headline(result), blocks=found, remarks=list(remarks(result)),
         totals=totals(result), status=("healthy", "fault", "note")[result.exit_status],
         subject=plain(result.run or " ".join(result.command), 300), marks=_stacked(marks),
         curves=[c for c in curves if c], maps=[m for m in maps if m], ticks=_step_ticks(history),
         rank=history.rank if result.world_size > 1 or result.children else None,
-        merged=len(history.steps) < result.steps,
-        legend=_png(_colours(np.linspace(0, 1, 64)[None])),
+        merged=merged, data={"steps": history.steps, "merged": merged, "palette": palette()},
         more=len(result.symptoms) - sum(len(block.symptoms) for block in found),
-        left=LEFT, width=WIDTH, height=CURVE_HEIGHT, row_height=ROW_HEIGHT,
+        height=CURVE_HEIGHT, row_height=ROW_HEIGHT,
     )  # fmt: skip
 
 
@@ -95,14 +93,14 @@ def _x(history: History, step: int) -> float:
 
 
 def _middle(column: int, columns: int) -> float:
-    return round(LEFT + (column + 0.5) * WIDTH / columns, 1)
+    return round((column + 0.5) * 100 / columns, 2)
 
 
 def _stacked(marks: list[Mark]) -> list[Mark]:
     """Give badges that would cover each other a level each, as `y`."""
     placed: list[Mark] = []
     for mark in marks:
-        taken = {other.y for other in placed if abs(other.x - mark.x) < 18}
+        taken = {other.y for other in placed if abs(other.x - mark.x) < 4}
         placed.append(mark._replace(y=next(n for n in range(len(marks)) if n not in taken)))
     return placed
 
@@ -154,14 +152,16 @@ def _curve(title: str, row: Sequence[float | None]) -> Curve | None:
     def y(height: float) -> float:
         return round(CURVE_HEIGHT * (1 - (min(max(height, low), high) - low) / (high - low)), 1)
 
-    path = []
-    for at in np.flatnonzero(np.isfinite(values)).tolist():
-        joined = at and np.isfinite(values[at - 1])
-        path.append(f"{'L' if joined else 'M'}{_middle(at, len(values))} {y(heights[at])}h0")
+    # The line passes over steps with no figure, as under gradient accumulation.
+    path, joined = [], False
+    for at in np.flatnonzero(~np.isnan(values)).tolist():
+        if np.isfinite(values[at]):
+            path.append(f"{'L' if joined else 'M'}{_middle(at, len(values))} {y(heights[at])}h0")
+        joined = np.isfinite(values[at])
     crosses = [_middle(at, len(values)) for at in np.flatnonzero(np.isinf(values)).tolist()]
     return Curve(
         title, "".join(path), [(y(level), text) for level, text in ticks],
-        crosses[:: len(crosses) // 80 + 1],
+        crosses[:: len(crosses) // 60 + 1], [*map(_figure, values.tolist())],
     )  # fmt: skip
 
 
@@ -184,30 +184,15 @@ def _heat_map(
         return None
     values = np.array([_numbers(table.get(name, [None] * len(history.steps))) for name in names])
     low, high = _log_range(values)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        pixels = _colours((np.log10(values) - low) / (high - low))
-    pixels[values == 0], pixels[np.isinf(values)], pixels[np.isnan(values)] = _ZERO, _NOT_FINITE, 0
-    rows = [
-        (plain(name, 44), f"{plain(name, 300)}: {_range(row)}", severities.get(name, ""))
-        for name, row in zip(names, values, strict=True)
-    ]
+    rows = [(plain(name, 44), plain(name, 300), severities.get(name, "")) for name in names]
     tops = {name: (at + 0.5) * ROW_HEIGHT for at, name in enumerate(names)}
     marks = [mark._replace(y=tops[name]) for name, mark in marked if name in tops]
     scale = short(10.0**low), short(10.0**high)
-    return HeatMap(title, rows, _png(pixels), scale, marks, len(every) - len(names))
+    cells = {**encode_cells(values), "range": (10.0**low, 10.0**high)}
+    return HeatMap(title, rows, cells, scale, marks, len(every) - len(names))
 
 
-def _range(row: Array) -> str:
-    finite = row[np.isfinite(row)]
-    return f"{short(finite.min())} to {short(finite.max())}" if finite.size else "none"
-
-
-def _colours(shares: Array) -> Array:
-    pixels: Array = matplotlib.colormaps["viridis"](np.nan_to_num(shares).clip(0, 1), bytes=True)
-    return pixels
-
-
-def _png(pixels: Array) -> str:
-    file = io.BytesIO()
-    Image.fromarray(pixels).save(file, "png")
-    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+def _figure(value: float) -> str:
+    return (
+        "none" if math.isnan(value) else "NaN or infinity" if math.isinf(value) else f"{value:.4g}"
+    )

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import math
-import shlex
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-import numpy as np
-
+from samerun.comparison.coverage import left_out_of
 from samerun.core.description import ENVIRONMENT, Setup
 from samerun.core.dtypes import family
 from samerun.core.entry import Entry
 from samerun.core.run import Run
 from samerun.core.text import count, plain
 from samerun.report import charts
-from samerun.report.objects import ShownTable, Split, lineages, object_tables
+from samerun.report.objects import ShownTable, Span, Split, lineages, object_tables
 from samerun.report.run.calls import call_tree
+from samerun.report.run.curves import Curve, Point, curve
 from samerun.report.run.dataflow import LEGEND, MOST_DIAGRAMS, Diagram, diagrams
 from samerun.report.run.layers import Layer, described_layers, layer_table
+from samerun.report.run.tables import tidied
+from samerun.report.run.training import SCHEDULE, Rates, loss_curve, rate_curve, read_rates
+from samerun.report.wording import command_line
 
 _MOST_CURVES = 24
 _MOST_NUMBERS = 500
@@ -33,15 +34,11 @@ _KINDS = {
     "tensor": "Tensors",
     "other": "Other objects",
 }
-
-
-@dataclass(frozen=True)
-class Curve:
-    """A logged number. One that was logged once, or comes past the limit, has no chart."""
-
-    name: str
-    caption: str
-    svg: str | None
+_ABOUT = {
+    "Functions": "Code that the objects above hold, such as a module's forward, a schedule's "
+    "formula or a collate function. Each is named by where it is held. A partial is a function "
+    "with some arguments fixed.",
+}
 
 
 @dataclass(frozen=True)
@@ -60,12 +57,16 @@ class Overview:
     title: str
     facts: list[tuple[str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    not_recorded: list[str] = field(default_factory=list)
+    training: list[Curve] = field(default_factory=list)
     curves: list[Curve] = field(default_factory=list)
     models: list[ShownModel] = field(default_factory=list)
     lineages: list[list[Split]] = field(default_factory=list)
     groups: list[tuple[str, list[ShownTable]]] = field(default_factory=list)
     environment: ShownTable | None = None
     legend: str = LEGEND
+    about: dict[str, str] = field(default_factory=_ABOUT.copy)
+    """What a group of objects is, by its title."""
 
 
 class _Contents:
@@ -74,8 +75,8 @@ class _Contents:
     def __init__(self, run: Run | None) -> None:
         self.entries = 0
         self.unlisted = False
-        self.numbers: dict[str, dict[int, list[tuple[int, float, float]]]] = {}
-        """For each name and rank: the step, the share of it that had passed, and the value."""
+        self.numbers: dict[str, dict[int, list[Point]]] = {}
+        """By name and rank."""
         self.models: dict[str, list[Entry]] = {}
         """Each model's entries in the first step that has any."""
         for step, rank, contents in run.iter_steps() if run else ():
@@ -98,10 +99,11 @@ class _Contents:
 def overview(subject: Run | Setup) -> Overview:
     """Read a run, a step at a time, or take a description as it is."""
     run, setup = (None, subject) if isinstance(subject, Setup) else (subject, subject.setup)
-    contents = _Contents(run)
+    setup, contents, rates = tidied(setup), _Contents(run), read_rates(run) if run else []
     result = Overview(plain(str(run.path) if run else ", ".join(setup.roots), 120) or "Nothing")
     if run is not None:
         _add_run(result, run, contents)
+        _add_curves(result, run, contents, rates)
     _add_models(result, setup, contents)
     result.lineages = lineages(setup)
     groups = defaultdict(list)
@@ -110,9 +112,21 @@ def overview(subject: Run | Setup) -> Overview:
             result.environment = table
         else:
             groups[table.kind].append(table)
+        if table.kind == "optimizer":
+            _point_to_schedule(table, rates)
     result.groups = [(title, groups[kind]) for kind, title in _KINDS.items() if kind in groups]
     result.facts.append(("Objects", f"{sum(map(len, groups.values())):,}"))
     return result
+
+
+def _point_to_schedule(table: ShownTable, rates: list[Rates]) -> None:
+    """Under warm-up, the rate that an optimizer's table holds is 0, and is not the run's rate."""
+    rows = dict(table.rows)
+    own = (one for one in rates if one.optimizer == table.type.rpartition(".")[2])
+    if "lr" in rows and any(one.varies for one in own):
+        rows["lr"] += [Span(" at first, and then "), Span("its schedule", SCHEDULE)]
+    elif "lr" in rows and "initial_lr" in rows:
+        rows["lr"] += [Span(" when first seen; a scheduler sets it from initial_lr")]
 
 
 def _is_number(entry: Entry) -> bool:
@@ -124,7 +138,7 @@ def _add_run(result: Overview, run: Run, contents: _Contents) -> None:
     steps = sorted({step for steps in run.steps.values() for step in steps})
     span = f", from {steps[0]:,} to {steps[-1]:,}" if steps and steps[0] else ""
     reason = run.why_cut_short or ""
-    result.facts += [("Command", plain(shlex.join(run.command), 400))] if run.command else []
+    result.facts += [("Command", command_line(run.command))] if run.command else []
     result.facts += [
         ("State", "complete" if run.complete else f"cut short: {plain(reason)}"),
         ("Steps", f"{len(steps):,}{span}"),
@@ -135,21 +149,25 @@ def _add_run(result: Overview, run: Run, contents: _Contents) -> None:
         result.facts.append(
             ("Dithered", "noise was added at each module; it only serves as --noise")
         )
+    if run.coverage:
+        result.not_recorded = [plain(line, 400) for line in left_out_of(run.coverage)]
+
+
+def _add_curves(result: Overview, run: Run, contents: _Contents, rates: list[Rates]) -> None:
+    logged = [points for ranks in contents.numbers.values() for points in ranks.values()]
+    result.training = [*filter(None, [loss_curve(run, logged), rate_curve(rates)])]
+    if rates and not any(one.varies for one in rates):
+        fixed = dict.fromkeys(f"{one.points[0][2]:.5g}" for one in rates)
+        result.facts.append(("Learning rate", plain(", ".join(fixed))))
+    if any(len(steps) > 1 for steps in run.steps.values()) and not (logged or run.losses):
+        result.notes.append(
+            "There is no loss curve: no call of torch's backward() was recorded, and no number "
+            "was logged with samerun.log()."
+        )
     room = _MOST_CURVES
-    logged = [
-        [point[2] for point in points]
-        for ranks in contents.numbers.values()
-        for points in ranks.values()
-    ]
-    if run.losses and [loss for _, loss in run.losses] not in logged:
-        calls, seen = Counter(step for step, _ in run.losses), Counter[int]()
-        points = []
-        for step, loss in run.losses:
-            points.append((step, seen[step] / calls[step], loss))
-            seen[step] += 1
-        contents.numbers = {"loss at backward()": {min(run.steps): points}, **contents.numbers}
     for name, ranks in contents.numbers.items():
-        result.curves.append(_curve(name, ranks, drawn=room > 0))
+        lines = {f"rank {rank}": ranks[rank] for rank in sorted(ranks)}
+        result.curves.append(curve(name, lines, drawn=room > 0))
         room -= result.curves[-1].svg is not None
     if not contents.entries:
         result.notes.append("The run holds no entries.")
@@ -159,24 +177,6 @@ def _add_run(result: Overview, run: Run, contents: _Contents) -> None:
         result.notes.append(f"Only the first {_MOST_NUMBERS} logged numbers are listed.")
     if len(run.steps) > charts.MOST_LINES and result.curves:
         result.notes.append(f"Charts show the first {charts.MOST_LINES} ranks.")
-
-
-def _curve(name: str, ranks: dict[int, list[tuple[int, float, float]]], drawn: bool) -> Curve:
-    tables = {f"rank {rank}": np.array(ranks[rank]) for rank in sorted(ranks)[: charts.MOST_LINES]}
-    values = [point[2] for points in ranks.values() for point in points]
-    finite = [value for value in values if math.isfinite(value)]
-    if len(values) == 1:
-        return Curve(plain(name), f"{values[0]:.8g}", None)
-    parts = [f"last {ranks[min(ranks)][-1][2]:.5g}"]
-    parts += [f"lowest {min(finite):.5g}", f"highest {max(finite):.5g}"] if finite else []
-    parts += [f"{len(values) - len(finite):,} not finite (crosses)"] * (len(finite) < len(values))
-    by_step = len({point[0] for points in ranks.values() for point in points}) > 1
-    lines = {
-        label: (t[:, 0] + t[:, 1] if by_step else np.arange(len(t)), t[:, 2])
-        for label, t in tables.items()
-    }
-    svg = charts.curve(lines, "step" if by_step else "call") if drawn else None
-    return Curve(plain(name), ", ".join(parts), svg)
 
 
 def _add_models(result: Overview, setup: Setup, contents: _Contents) -> None:

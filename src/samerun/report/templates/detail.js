@@ -7,7 +7,6 @@ function table(header, rows) {
 
 const titled = (title, ...parts) => html("figure", {}, html("h4", {}, title), ...parts);
 const remark = (text) => html("p", { class: "muted" }, text);
-const index = (numbers) => `[${numbers.join(", ")}]`;
 
 function errors(row) {
   const [l2, worst, absolute, cosine, limit, mismatches] = row.figures;
@@ -30,53 +29,51 @@ function statistics(row) {
   return titled("Statistics", table(["", ...(row.c ? ["Reference", "Candidate"] : ["Both runs"])], lines));
 }
 
-function histogram(closeUp) {
-  const chart = byId("histogram").content.querySelector("svg").cloneNode(true);
-  const { x, y } = data.axes.histogram;
-  const [lowest, perDecade] = data.bins;
-  closeUp.histogram.forEach((count, bin) => {
+function histogram({ histogram: counts, equal, nonfinite }, width) {
+  const [low, high, perDecade] = data.bins;
+  const top = Math.max(Math.ceil(Math.log10(Math.max(...counts, 1))), 1);
+  const ticks = (from, to, stride, text) => Array.from({ length: Math.floor((to - from) / stride) + 1 }, (_, n) => [from + n * stride, text(Number(`1e${from + n * stride}`))]);
+  const across = { low, high, ticks: ticks(low, high, 3, figure), title: "error over the largest magnitude" };
+  const chart = frame(width, 172, across, { low: -0.4, high: top, ticks: ticks(0, top, Math.ceil(top / 5), (n) => (n < 1e4 ? whole(n) : `1e${Math.log10(n)}`)), title: "elements" });
+  counts.forEach((count, bin) => {
     if (!count) return;
-    const [left, right] = [bin, bin + 1].map((edge) => place(x, lowest + edge / perDecade));
-    const top = place(y, Math.log10(count));
-    const bar = svg("rect", { class: "bars", x: left + 0.5, y: top, width: right - left - 1, height: y[2] - top });
-    bar.append(fill(svg("title", {}), {}, [`${whole(count)} elements`]));
-    chart.append(bar);
+    const [left, right] = [bin, bin + 1].map((edge) => chart.x(low + edge / perDecade));
+    const y = chart.y(Math.log10(count));
+    chart.node.append(svg("rect", { class: "bars", x: left + 0.5, y, width: right - left - 1, height: chart.box.bottom - y }, svg("title", {}, `${whole(count)} elements`)));
   });
-  const lost = closeUp.nonfinite ? ` NaN or infinity on one side: ${whole(closeUp.nonfinite)}.` : "";
-  return titled("How large the errors are", chart, remark(`Equal elements: ${whole(closeUp.equal)}.${lost}`));
+  const lost = nonfinite ? ` NaN or infinity on one side: ${whole(nonfinite)}.` : "";
+  return titled("How large the errors are", chart.node, remark(`Equal elements: ${whole(equal)}.${lost}`));
 }
 
-function heatMap({ heat, largest, cell, cells, shape, nonfinite }) {
-  const height = Math.min(Math.max(cells[0] * 12, 28), 128);
-  const rows = shape.length > 1 ? `Down: ${shape.slice(0, -1).join(" \u00d7 ")} rows. ` : "";
-  const pooled = cell[0] * cell[1] > 1 ? ` A cell is the worst of ${cell[0]} by ${cell[1]}.` : "";
-  const ramp = html("div", { class: "ramp muted" }, figure(largest / 10 ** data.heat.decades), html("img", { src: data.heat.bar, alt: "" }), figure(largest));
-  return titled(
-    "Where they are",
-    html("img", { src: heat, alt: "Heat map of the error", style: `height: ${height}px` }),
-    largest > 0 && ramp,
-    remark(`${rows}Across: the last axis, of ${shape.at(-1)}.${pooled} Blank is equal${nonfinite ? ", and pink is not finite" : ""}.`),
+function images({ sources, sample, heat }, width) {
+  const shown = ["Reference", "Candidate"].map((name, n) => html("div", {}, html("img", { src: sources[n], alt: name }), remark(name)));
+  const tall = Math.min(Math.max(((width - 50) * heat.size[0]) / heat.size[1], 40), 200);
+  return html(
+    "div",
+    { class: "pair" },
+    titled(sample === null ? "As an image" : `Image ${sample}, which has the worst element`, html("div", { class: "images" }, shown)),
+    titled("Its error, by pixel", ...heatMap(heat, width, tall, "column")),
   );
 }
 
-function images(sources) {
-  const shown = ["Reference", "Candidate", "Error"].map((name, n) => html("div", {}, html("img", { src: sources[n], alt: name }), remark(name)));
-  return titled("The image with the worst element", html("div", { class: "images" }, shown));
-}
-
-function detail(view, row) {
-  const closeUp = data.closeUps[view.closeUps[row.at]];
-  const worst = closeUp?.worst ?? (row.index ? [[row.index, ...row.values, row.figures[2]]] : []);
+function detail(view, row, room) {
+  // The place of its histogram and heat map, or else why it has none.
+  const place = view.details[row.at];
+  const shown = typeof place === "number" ? data.details[place] : null;
+  const width = room >= 604 ? (room - 24) / 2 : room;
+  const worst = shown?.worst ?? (row.index?.length ? [[row.index, ...row.values, row.figures[2]]] : []);
   const where = [row.kind.replace("_", " "), row.type, row.model, viewName(view)].filter(Boolean).join(" \u00b7 ");
-  const how = row.how && `: ${row.how}${row.noise ? ", set aside as rounding noise" : ""}`;
+  const how = row.how && `: ${row.how}${row.noise ? ", set aside as rounding noise" : row.doubt ? ", too near the limit to clear or to blame" : ""}`;
   return [
     html("h3", {}, label(row)),
     html("p", {}, html("span", { class: `status ${row.status}` }, row.status), how),
     remark(where),
-    closeUp?.images && images(closeUp.images),
-    closeUp && html("div", { class: "pair" }, histogram(closeUp), heatMap(closeUp)),
+    row.alias && html("p", { class: "muted" }, "In the candidate, it is ", html("code", {}, row.alias)),
+    row.index?.length === 0 && html("p", {}, `Value: ${row.values.join(" \u2192 ")}`),
+    typeof place === "string" && html("p", { id: "no-heat-map", class: "muted" }, `No heat map: ${data.reasons[place]}`),
+    shown?.images && images(shown.images, width),
+    shown && html("div", { class: "pair" }, histogram(shown, width), titled("Where they are", ...heatMap(shown.heat, width, Math.min(Math.max(shown.heat.size[0] * 14, 28), 128)))),
     html("div", { class: "pair" }, row.figures && errors(row), statistics(row)),
     worst.length > 0 && titled("Worst elements", table(["Index", "Reference", "Candidate", "Error"], worst.map(([at, r, c, error]) => [index(at), r, c, figure(error, 3)]))),
-    row.estimated && remark("Only digests were kept, so there are no elements to show."),
   ].filter(Boolean);
 }

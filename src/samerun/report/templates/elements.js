@@ -9,7 +9,7 @@ function fill(node, attributes, children) {
 }
 
 const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
-const svg = (tag, attributes) => fill(document.createElementNS(document.querySelector("svg").namespaceURI, tag), attributes, []);
+const svg = (tag, attributes, ...children) => fill(document.createElementNS(document.querySelector("svg").namespaceURI, tag), attributes, children);
 
 function figure(value, digits = 2) {
   if (typeof value !== "number") return value ?? "";
@@ -20,10 +20,11 @@ function figure(value, digits = 2) {
 }
 
 const whole = (count) => count.toLocaleString("en");
-const isGradient = (row) => row.kind.endsWith("gradient");
-const PREFIXES = { settings: "settings for ", optimizer_state: "optimizer's state for ", optimizer_gradient: "optimizer's gradient of ", update: "update of ", recomputed: "recomputed ", optimizer_weight: "before its update, ", weight: "later, ", final_weight: "final " };
-const isBackward = (row) => isGradient(row) || row.kind in PREFIXES;
-const label = (row, name = row.name) => `${PREFIXES[row.kind] ?? (isGradient(row) ? "gradient of " : "")}${name}${row.call ? ` (call ${row.call})` : ""}`;
 
-// An axis is [low, high, place of low, place of high].
-const place = ([low, high, start, end], value) => start + ((value - low) / (high - low)) * (end - start);
+function slashFocuses(search) {
+  document.addEventListener("keydown", (event) => {
+    if (event.key !== "/" || event.target === search || event.ctrlKey || event.metaKey) return;
+    event.preventDefault();
+    search.focus();
+  });
+}

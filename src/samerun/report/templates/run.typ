@@ -46,19 +46,21 @@
 #quiet[samerun report]
 #block(above: 8pt, below: 14pt, text(20pt, weight: "bold", breakable(overview.title)))
 #table(columns: (30%, 70%), ..overview.facts.map(((name, value)) => (quiet(breakable(name)), breakable(value))).flatten())
-#for note in overview.notes { par(quiet(breakable(note))) }
+#for note in overview.not_recorded + overview.notes { par(quiet(breakable(note))) }
 #outline(title: "Contents", depth: 2)
 
-#if overview.curves != () {
-  heading[Logged numbers]
-  grid(columns: (1fr, 1fr), gutter: 12pt, ..overview.curves.filter(c => c.svg != none).map(curve => block(breakable: false, {
-    strong(breakable(curve.name))
+#let numbers(title, curves) = if curves != () {
+  heading(title)
+  grid(columns: (1fr, 1fr), align: bottom, gutter: 12pt, ..curves.filter(c => c.svg != none).map(curve => block(breakable: false, {
+    [#strong(breakable(curve.name))#if curve.anchor != none { label(curve.anchor) }]
     linebreak()
-    quiet(text(8.5pt, curve.caption))
+    quiet(text(8.5pt, breakable(curve.caption)))
     block(above: 3pt, drawing(curve.svg, width: 100%))
   })))
-  table(columns: (40%, 60%), ..overview.curves.filter(c => c.svg == none).map(c => (breakable(c.name), c.caption)).flatten())
+  table(columns: (40%, 60%), ..curves.filter(c => c.svg == none).map(c => (breakable(c.name), c.caption)).flatten())
 }
+#numbers("Training", overview.training)
+#numbers("Logged numbers", overview.curves)
 
 #if overview.models != () { heading[Models] }
 #for model in overview.models {
@@ -100,9 +102,10 @@
 #if overview.groups != () {
   pagebreak(weak: true)
   heading[Objects]
-  quiet(text(9pt)[An approximate table shows an object's attributes, not what its constructor was given.])
+  quiet(text(9pt)[Each is as samerun first saw it. An approximate table shows an object's attributes, not what its constructor was given.])
   columns(2, gutter: 16pt, for (title, tables) in overview.groups {
     heading(level: 2, title)
+    if title in overview.about { block(sticky: true, quiet(text(8.5pt, overview.about.at(title)))) }
     for one in tables { object(one, 42%) }
   })
 }

@@ -23,13 +23,14 @@ class Tree {
     element.addEventListener("keydown", (event) => this.press(event));
   }
 
-  // With `unfolded`, as after a search, everything starts open.
-  load(rows, unfolded) {
+  // `matches` maps each row to how well it matches. With `unfolded`, everything starts open.
+  load(matches, unfolded) {
     const branch = (key, name, parent) => ({ key, name, parent, children: [], named: new Map(), shown: AT_A_TIME });
     this.root = branch("", "", null);
     this.leaves = new Map();
     this.closed = unfolded ? new Set() : null;
-    for (const row of withTheirModules(rows)) {
+    const rows = withTheirModules([...matches.keys()]).sort((one, other) => matches.get(one) - matches.get(other));
+    for (const row of rows) {
       const logged = row.model === undefined;
       const parts = logged ? ["logged values"] : [row.model, ...(row.module ? row.module.split(".") : [])];
       let node = this.root;
@@ -70,7 +71,7 @@ class Tree {
     }
     this.draw(leaf);
     const item = this.items.find((other) => other.node === leaf);
-    if (item) this.element.scrollTop = item.offsetTop - this.element.offsetTop - this.element.clientHeight / 2;
+    if (item) this.element.scrollTop = item.offsetTop - this.element.clientHeight / 2;
   }
 
   draw(current) {
@@ -116,9 +117,8 @@ class Tree {
     const number = this.items.findIndex((item) => item.node === node);
     if (node.more) node.more.shown += 5 * AT_A_TIME;
     if (node.children) this.setOpen(node, !this.isOpen(node));
-    // A module stands for the first of its own entries that has its status.
-    const row = node.row ?? node.children?.find((child) => child.row && child.status === node.status)?.row;
-    if (row) this.choose((this.chosen = row));
+    const row = representative([node, ...(node.children ?? [])].flatMap((one) => one.row ?? []));
+    if (row) this.choose(row);
     this.draw(node.more ? this.items[number - 1]?.node : node);
   }
 

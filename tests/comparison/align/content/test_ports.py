@@ -369,11 +369,9 @@ def test_the_views_name_both_sides(watched, gated, tmp_path):
     page = (tmp_path / "page.html").read_text()
     assert "In the candidate, that is back." in str(result)
     assert "both.kernel" in samerun.render_markdown(result)
-    assert (
-        '<tr class="removed"><td class="mono">\u2003down</td><td class="mono">\u2003back</td>'
-        in page
-    )
-    assert '"closeUps":[{' in page.replace(" ", "")
+    blamed = page.partition('<tr class="removed">')[2].partition("</tr>")[0]
+    assert ">down<" in blamed and ">back<" in blamed
+    assert '"details":[{' in page.replace(" ", "")
 
 
 def test_a_small_branch_that_is_off_by_three_percent_in_bfloat16(watched):
