@@ -1,7 +1,7 @@
 """`samerun diff` in a fresh process, against the scripts that it replaces.
 
 Each figure is the best wall time of several runs of a whole process. "Beyond start-up" takes off
-the time of the same program on two tensors of 1 KB.
+the time of the same program on two float32 tensors of 1 KB, so what a dtype alone loads counts.
 """
 
 import os
@@ -46,18 +46,18 @@ def programs(folder, tensors):
 def timed(name, tensors):
     """Report whole processes, and return the four programs' times beyond start-up."""
     large = programs(folder / "large", tensors)
-    small = programs(folder / "small", [tensors[0].flatten()[:256]])
-    times = best(*large[:3], *small[:3], repeat=15)
+    times = best(*large[:3], *small[:3], repeat=12)
     peer, peer_start = best(large[3], small[3], repeat=3)
-    report(f"{name}: samerun diff of two files, whole process", times[1], "s")
-    report("  load both and assert_close, whole process", peer, "s")
+    report(f"{name}: samerun diff of two runs, whole process", times[0], "s")
+    report("  of two files", times[1], "s")
+    report("  load both files and assert_close, whole process", peer, "s")
     return *(times[n] - times[n + 3] for n in range(3)), peer - peer_start
 
 
 torch.manual_seed(0)
 with scratch() as folder:
-    runs, files, *_ = programs(folder / "small", [torch.randn(256)])
-    numpy, *ours = best(process(sys.executable, "-c", "import numpy"), runs, files, repeat=25)
+    small = programs(folder / "small", [torch.randn(256)])
+    numpy, *ours = best(process(sys.executable, "-c", "import numpy"), *small[:2], repeat=25)
     report("import numpy", numpy, "s")
     for what, start in zip(("runs", "files"), ours, strict=True):
         report(f"Start-up, as a diff of two tiny {what}: over that", start / numpy, at_most=1.5)
