@@ -17,14 +17,14 @@ def command(*words):
 
 
 def training_step(folder):
-    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
     for name, eps in [("a", 1e-5), ("b", 1e-2)]:
+        model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
         model.transformer.h[3].ln_2.eps = eps
-        model.zero_grad()
         torch.manual_seed(0)
         tokens = torch.randint(0, 50000, (4, 128))
         with samerun.record(folder / name) as run:
             run.watch(model)(tokens, labels=tokens).loss.backward()
+            torch.optim.AdamW(model.parameters()).step()
     diff, page = ["diff", folder / "a", folder / "b"], folder / "diff.html"
     alone, with_page = best(
         lambda: command(*diff), lambda: command(*diff, "--html", page), repeat=3

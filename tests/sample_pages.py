@@ -21,6 +21,7 @@ RESULTS = {}
 def write(name, folder):
     RESULTS[name] = globals()[name](folder)
     samerun.save_report(RESULTS[name], folder / "page.html")
+    shutil.rmtree(folder / "runs", ignore_errors=True)  # where runs of several GB go
     return folder / "page.html"
 
 
@@ -122,6 +123,36 @@ def long_run(folder):
     return samerun.compare(
         logged(folder / "a", steps(900, 0)), logged(folder / "b", steps(501, 1e-3))
     )
+
+
+def odd_losses(folder):
+    """The first and the last loss are offset, which changes no gradient."""
+
+    def record(offset):
+        def program(model):
+            for step in range(3):
+                (model(batch()).square().mean() + offset * (step != 1)).backward()
+                samerun.step()
+
+        return watched(folder / str(offset), Net(), program)
+
+    return samerun.compare(record(0), record(1))
+
+
+def distilgpt2(folder):
+    from transformers import AutoModelForCausalLM
+
+    def step(model):
+        torch.manual_seed(0)
+        tokens = torch.randint(0, 50000, (4, 128))
+        model(tokens, labels=tokens).loss.backward()
+        torch.optim.AdamW(model.parameters()).step()
+
+    for side, eps in [("a", 1e-5), ("b", 1e-2)]:
+        model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
+        model.transformer.h[3].ln_2.eps = eps
+        watched(folder / "runs" / side, model, step)
+    return samerun.compare(folder / "runs" / "a", folder / "runs" / "b")
 
 
 def scaled(folder):

@@ -12,7 +12,7 @@ DARK = ["rgb(15, 19, 24)", "rgb(154, 165, 177)"]
 COLOURS = "text => [getComputedStyle(document.body).backgroundColor, getComputedStyle(text).fill]"
 
 
-@pytest.mark.parametrize("name", ["failing", "sick", "trained"])
+@pytest.mark.parametrize("name", ["failing", "explained", "aligned", "sick", "trained"])
 def test_dark_mode_reaches_the_charts_in_a_narrow_window(visit, page, name):
     tab = visit(page(name), dark=True, width=360)
 

@@ -91,6 +91,8 @@ def test_an_aligned_page_has_both_runs_names(visit, page):
     assert tab.text("#subject").endswith("paired by value")
     assert "In the candidate, that is gate." in tab.text("header")
     assert "Why, probably" not in tab.text("header")
+    assert "<absent>" not in tab.text("header") and "<absent>" in tab.text(".changes")
+    assert tab.each("header a[href='#setup']") == ["All 6 changes"]
     assert "In the candidate, it is gate.output" in tab.text("#detail")
     assert tab.each("#trees .removed td") == ["act", "gate"]
     assert tab.run(FITS_THE_WINDOW)
@@ -188,6 +190,16 @@ def test_the_step_chart_draws_only_figures_and_has_no_holes(visit, page):
     assert "Steps 410 to 411: logged 0.11" in tab.text("#notice")
 
 
+def test_the_loss_is_not_drawn_through_steps_where_it_is_close(visit, page):
+    tab = visit(page("odd_losses"))
+    marks = tab.one("#steps .marks.loss", "path => path.getAttribute('d')")
+
+    assert marks.count("M") == 2
+    assert tab.run("() => document.querySelector('#steps .line.loss').getTotalLength()") == 0
+    assert "loss, where not close" in tab.text("#legend")
+    assert "outside the models" in tab.text("#tree") and "logged" not in tab.text("#tree")
+
+
 def test_markup_stays_text(visit, page):
     tab = visit(page("hostile"))
 
@@ -256,6 +268,29 @@ def test_a_huge_diff_says_what_it_left_out(visit, huge):
     assert "a page holds at most" in panel(tab, "t2")
     assert "Equal elements: 0" in panel(tab, "t1")
     assert "different" in panel(tab, "x.2999")
+
+
+def test_heat_maps_stop_at_their_share_of_the_file(tmp_path, monkeypatch):
+    values = np.random.default_rng(0).random((40, 48, 128))
+    result = compare_logged(tmp_path, {"x": (list(values), list(2 * values))})
+    monkeypatch.setattr(details, "_MOST_BYTES", 100_000)
+
+    result.save(tmp_path / "page.html")
+
+    text = (tmp_path / "page.html").read_text()
+    assert len(text) < 200_000
+    assert "heat maps are left out for 35 listed entries" in text
+
+
+@pytest.mark.slow
+def test_the_page_of_a_distilgpt2_step_is_small_and_needs_no_network(visit, page):
+    tab = visit(page("distilgpt2"))
+
+    assert page("distilgpt2").stat().st_size < 5e6
+    assert tab.text("#detail h3") == "transformer.h.3.ln_2.output"
+    assert len(tab.each("#detail canvas")) == 1
+    tab.type("/", "h.1", "Enter")
+    assert tab.text("#detail h3").startswith("gradient of transformer.h.1.")
 
 
 def test_steps_that_a_live_check_never_reached_are_not_drawn_as_equal(folder):

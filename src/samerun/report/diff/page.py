@@ -13,11 +13,12 @@ from samerun.report.diff.lines import lines_at_fault
 from samerun.report.diff.pairing import module_trees
 from samerun.report.diff.rows import View, choose_views, marked_findings
 from samerun.report.diff.steps import step_chart
-from samerun.report.diff.summary import summarise
+from samerun.report.diff.summary import ShownChange, Summary, summarise
 from samerun.report.diff.text import fault_line, faults_title, quantised, worst_first
 from samerun.report.heat import palette
 from samerun.report.templating import render
 from samerun.report.wording import command_line
+from samerun.setup.changes import ABSENT
 
 _ROWS = 200
 
@@ -36,9 +37,11 @@ def render_diff_page(comparison: Comparison) -> str:
     details = choose_details(comparison, views)
     views.sort(key=lambda view: (view.step, view.rank))
     faults = worst_first(comparison) if len(comparison.faults) > 1 else []
+    summary = summarise(comparison, _ROWS, 2000)
     return render(
         "diff.html",
-        summary=summarise(comparison, _ROWS, 2000),
+        summary=summary,
+        leading_changes=_leading_changes(comparison, summary),
         comparison=comparison,
         sides=_sides(comparison),
         lines=lines_at_fault(comparison),
@@ -92,6 +95,20 @@ def _sides(comparison: Comparison) -> list[str]:
         command = command_line(comparison.commands.get(side, ())) or plain(paths[side])
         names.append(command + f" ({plain(name, 40)})" * (name != side))
     return names
+
+
+def _leading_changes(comparison: Comparison, summary: Summary) -> list[tuple[int, ShownChange]]:
+    """Return the setup changes for the top of the page, each with its number in the table.
+
+    Where runs were paired by value, a module that one setup lacks has often only another name.
+    """
+    ported = comparison.alignment is not None and comparison.alignment.by_content
+    numbered = enumerate(zip(summary.changes, comparison.setup, strict=False), 1)
+    return [
+        (number, shown)
+        for number, (shown, change) in numbered
+        if not (ported and ABSENT in (change.reference, change.candidate))
+    ][:3]
 
 
 def _address(found: Finding) -> str:

@@ -12,8 +12,8 @@ function errors(row) {
   const [l2, worst, absolute, cosine, limit, mismatches] = row.figures;
   const lines = [
     [row.estimated ? "Relative error, estimated" : "Relative error (L2)", figure(l2, 3)],
+    ["Limit for the whole tensor", figure(limit)],
     ["Worst over largest magnitude", figure(worst, 3)],
-    ["Limit", figure(limit)],
     ["Largest absolute error", figure(absolute, 3)],
     ["Cosine", figure(cosine, 7)],
     ["Mismatched elements", mismatches === null ? "" : whole(mismatches)],

@@ -66,6 +66,7 @@ function describeColumn({ steps: [first, last], equal, noFigure, errors }) {
 }
 
 // A line passes over steps where its group has no figure, and ends at one with no difference.
+// The loss gets marks alone: where it is close it leaves no finding, and a line would invent one.
 function drawSteps(view, choose) {
   const { columns, groups } = data.steps;
   const width = byId("steps").clientWidth;
@@ -79,8 +80,8 @@ function drawSteps(view, choose) {
   const series = (kind, name, shape, stretches, errorOf) => {
     const drawn = stretches.filter((stretch) => stretch.length);
     if (!drawn.length) return;
-    const line = drawn.map((stretch) => `M${stretch.map((column) => at(column, errorOf(column))).join("L")}`);
-    const marked = drawn.flatMap((stretch) => (sparse ? stretch : [stretch[0], stretch.at(-1)]));
+    const line = kind === "loss" ? [] : drawn.map((stretch) => `M${stretch.map((column) => at(column, errorOf(column))).join("L")}`);
+    const marked = drawn.flatMap((stretch) => (sparse || !line.length ? stretch : [stretch[0], stretch.at(-1)]));
     const marks = marked.map((column) => `M${at(column, errorOf(column))}${shape}`);
     chart.node.append(svg("path", { class: `line ${kind}`, d: line.join("") }), svg("path", { class: `marks ${kind}`, d: marks.join("") }));
     if (name) legend.push(html("span", { class: `key ${kind}` }, name));
@@ -94,7 +95,7 @@ function drawSteps(view, choose) {
   if (within(view.step)) chart.node.append(svg("path", { class: "cursor", d: `M${chart.x(view.step)} ${chart.box.top}V${chart.box.bottom}` }));
   series("identical", "", SHAPES.close, stretches((column) => !column.equal, () => true), () => 0);
   series("unnumbered", "", SHAPES.missing, stretches((column) => !column.noFigure, () => true), () => "none");
-  groups.forEach((name, n) => series(name, name, GROUP_SHAPES[n], stretches((column) => column.equal, (column) => column.errors[n] !== null), (column) => column.errors[n]));
+  groups.forEach((name, n) => series(name, name === "loss" ? "loss, where not close" : name, GROUP_SHAPES[n], stretches((column) => column.equal, (column) => column.errors[n] !== null), (column) => column.errors[n]));
   const held = [...new Set(data.views.map((one) => one.step))].filter(within);
   if (held.length < data.steps.shared) {
     chart.node.append(svg("path", { class: "held", d: held.map((step) => `M${chart.x(step)} ${chart.box.bottom}v-5`).join("") }));

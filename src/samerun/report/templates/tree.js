@@ -31,11 +31,11 @@ class Tree {
     this.closed = unfolded ? new Set() : null;
     const rows = withTheirModules([...matches.keys()]).sort((one, other) => matches.get(one) - matches.get(other));
     for (const row of rows) {
-      const logged = row.model === undefined;
-      const parts = logged ? ["logged values"] : [row.model, ...(row.module ? row.module.split(".") : [])];
+      const outside = row.model === undefined;
+      const parts = outside ? [row.kind === "value" ? "logged values" : "outside the models"] : [row.model, ...(row.module ? row.module.split(".") : [])];
       let node = this.root;
       for (const part of parts) {
-        const key = `${node.key}\n${logged}${part}`;
+        const key = `${node.key}\n${outside}${part}`;
         if (!node.named.has(key)) node.children.push(node.named.set(key, branch(key, part, node)).get(key));
         node = node.named.get(key);
       }
