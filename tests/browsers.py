@@ -82,6 +82,8 @@ class Browser:
 
     def __init__(self, name, dark=False):
         self._trouble, self._number, self._url = [], 0, "about:blank"
+        self.expected = set()
+        """Words that mark a complaint as provoked. It may arrive during a later test."""
         with ExitStack() as stack:
             self._stack, self._folder = stack, Path(stack.enter_context(_scratch()))
             port, wishes = (self._chromium if name == "chromium" else self._firefox)(dark)
@@ -147,7 +149,7 @@ class Browser:
         """Return what pages logged, threw, asked the user or requested since the last call."""
         self.run("() => null")
         trouble, self._trouble = self._trouble, []
-        return trouble
+        return [one for one in trouble if not any(word in str(one) for word in self.expected)]
 
     def run(self, script, *arguments):
         """Call a JavaScript function in the page. Its arguments and its result are JSON."""

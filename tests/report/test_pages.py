@@ -24,9 +24,8 @@ def test_a_page_is_light_by_default_and_may_fetch_nothing(visit, page):
     tab = visit(page("digests"))
 
     assert tab.one("figure svg text", COLOURS) == LIGHT
-    assert tab.take_trouble() == []
-    assert tab.run("() => fetch('data:,').then(() => 'allowed', () => 'refused')") == "refused"
-    tab.take_trouble()
+    tab.expected.add("data:,probe")
+    assert tab.run("() => fetch('data:,probe').then(() => 'sent', () => 'refused')") == "refused"
 
 
 PROGRAM = f"{sys.executable} script.py"

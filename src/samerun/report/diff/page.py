@@ -78,7 +78,7 @@ def _data(
         "rtol": None if comparison.atol else comparison.rtol,
         "steps": step_chart(comparison, inspection.steps, inspection.findings),
         "details": details.shown,
-        "reasons": REASONS,
+        "reasons": {key: REASONS[key] for key in details.of_pair.values() if isinstance(key, str)},
         "bins": [detail.LOWEST_DECADE, detail.HIGHEST_DECADE, detail.BINS_PER_DECADE],
         "palette": palette(),
     }
