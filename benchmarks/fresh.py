@@ -1,14 +1,16 @@
 """`samerun diff` in a fresh process, against the scripts that it replaces.
 
-Each figure is the best wall time of several runs of a whole process. "Beyond start-up" takes off
-the time of the same program on two float32 tensors of 1 KB, so what a dtype alone loads counts.
+Each figure is the median wall time of a whole process. "Beyond start-up" takes off the time of the
+same program, run just before, on two float32 tensors of 1 KB. So what a dtype alone loads counts.
 """
 
+import gc
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 from harness import best, one_ulp_off, recorded, report, scratch
 from safetensors.torch import save_file
@@ -43,24 +45,35 @@ def programs(folder, tensors):
     return process(*DIFF, *runs), process(*DIFF, *files), *python
 
 
+def against(baselines, programs, repeat):
+    """Return the median seconds of each baseline, of each program, and of each difference. That is
+    small beside the machine's drift, so all of them take turns."""
+    turns = [one for pair in zip(baselines, programs, strict=True) for one in pair]
+    rounds = np.array([best(*turns, repeat=1) for _ in range(repeat)])
+    base, own = rounds[:, 0::2], rounds[:, 1::2]
+    return [np.median(times, axis=0) for times in (base, own, own - base)]
+
+
 def timed(name, tensors):
     """Report whole processes, and return the four programs' times beyond start-up."""
     large = programs(folder / "large", tensors)
-    times = best(*large[:3], *small[:3], repeat=12)
-    peer, peer_start = best(large[3], small[3], repeat=3)
-    report(f"{name}: samerun diff of two runs, whole process", times[0], "s")
-    report("  of two files", times[1], "s")
+    os.sync()
+    _, whole, beyond = against(small[:3], large[:3], 61)
+    _, (peer,), (peer_beyond,) = against(small[3:], large[3:], 9)
+    report(f"{name}: samerun diff of two runs, whole process", whole[0], "s")
+    report("  of two files", whole[1], "s")
     report("  load both files and assert_close, whole process", peer, "s")
-    return *(times[n] - times[n + 3] for n in range(3)), peer - peer_start
+    return *beyond, peer_beyond
 
 
 torch.manual_seed(0)
+gc.freeze()  # `best` collects before each run
 with scratch() as folder:
     small = programs(folder / "small", [torch.randn(256)])
-    numpy, *ours = best(process(sys.executable, "-c", "import numpy"), *small[:2], repeat=25)
-    report("import numpy", numpy, "s")
-    for what, start in zip(("runs", "files"), ours, strict=True):
-        report(f"Start-up, as a diff of two tiny {what}: over that", start / numpy, at_most=1.5)
+    bare, starts, _ = against([process(sys.executable, "-c", "import numpy")] * 2, small[:2], 61)
+    for what, numpy, start in zip(("runs", "files"), bare, starts, strict=True):
+        report(f"Start-up, as a diff of two tiny {what}", start, "s")
+        report("  over import numpy", start / numpy, at_most=1.5)
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         tensor = torch.randn(2**28 // dtype.itemsize // 4096, 4096).to(dtype)
         *ours, read, _ = timed(f"256 MB {str(dtype).removeprefix('torch.')}", [tensor])

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import samerun
+from samerun.cli.diff import diff
 from samerun.core.dtypes import BFLOAT16_BITS, number_at
 from samerun.storage.in_memory import nest_run
 from samerun.symptoms.growth import largest_number
@@ -38,6 +40,17 @@ def test_a_diff_of_bfloat16_loads_no_slow_library(tmp_path, write):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "numpy" in imported
     assert not imported & SLOW
+
+
+@pytest.mark.parametrize("threads", [None, "2"])
+def test_a_diff_leaves_the_threads_variable_as_it_was(logged, monkeypatch, threads):
+    monkeypatch.delenv("OPENBLAS_NUM_THREADS", raising=False)
+    if threads:
+        monkeypatch.setenv("OPENBLAS_NUM_THREADS", threads)
+
+    assert diff.main([str(logged(1.0)), str(logged(2.0))], standalone_mode=False) == 1
+
+    assert os.environ.get("OPENBLAS_NUM_THREADS") == threads
 
 
 def test_the_stand_in_for_bfloat16_reads_alike_and_refuses_arithmetic():

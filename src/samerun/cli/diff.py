@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from samerun.comparison.result import Comparison
 
 F = TypeVar("F", bound=Callable[..., Any])
+_BLAS_THREADS = "OPENBLAS_NUM_THREADS"
 
 
 def tolerance_options(command: F) -> F:
@@ -57,6 +59,16 @@ def _rare_garbage_collection() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
+def _load_numpy_without_threads() -> None:
+    """OpenBLAS starts a thread for each core, and they spin for a while. A plain diff multiplies
+    no large matrices, and wants those cores for its own threads."""
+    if _BLAS_THREADS not in os.environ:
+        os.environ[_BLAS_THREADS] = "1"
+        import numpy  # noqa: F401
+
+        del os.environ[_BLAS_THREADS]
+
+
 @click.command()
 @click.argument("reference")
 @click.argument("candidate", required=False)
@@ -86,9 +98,11 @@ def diff(
     **options: Any,
 ) -> int:
     """Compare two runs or files. Exit with 0 if the same, 1 if not, 2 if it cannot tell."""
+    options["align"] |= saved is not None
+    if not options["align"]:
+        _load_numpy_without_threads()
     from samerun.comparison.compare import compare, compare_ranks
     from samerun.comparison.policy.limits import Tolerance
-    from samerun.report.saving import check_target, write_report
     from samerun.storage.opening import open_run
     from samerun.storage.verifying import verify_run
     from samerun.workflows.shared_faults import with_shared_faults
@@ -97,15 +111,17 @@ def diff(
         raise click.UsageError("--json and --markdown both print the result; give one of them")
     if across_ranks == (candidate is not None):
         raise click.UsageError("name two runs to compare, or one with --across-ranks")
-    options["align"] |= saved is not None
     for_two = ("rename", "gather", "noise", "align")
     if across_ranks and any(options[name] for name in for_two):
         raise click.UsageError(
             "--align, --rename, --gather and --noise are for two runs, not for --across-ranks"
         )
     Tolerance(options["exact"], options["rtol"], options["atol"])
-    for target in filter(None, (page, saved)):
-        check_target(Path(target))
+    if page is not None or saved is not None:
+        from samerun.report.saving import check_target, write_report
+
+        for target in filter(None, (page, saved)):
+            check_target(Path(target))
     with progress_bar("Comparing") as progress, warnings_as_lines():
         if candidate is not None:
             comparison = compare(reference, candidate, progress=progress, **options)

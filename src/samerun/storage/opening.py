@@ -16,6 +16,12 @@ from samerun.storage.run_folder import RunFolder
 RunLike = str | os.PathLike[str] | Run
 
 
+def is_recorded(path: str | os.PathLike[str]) -> bool:
+    """Whether a path holds a run that samerun recorded. No other file has digests."""
+    manifest = Path(path, layout.MANIFEST)
+    return manifest.is_file() and read_json(manifest, layout.Manifest).kind == "run"
+
+
 def open_run(path: RunLike) -> Run:
     """Open a run, a checkpoint, a TensorDumper folder or a file of tensors, without reading its
     data."""
@@ -24,8 +30,7 @@ def open_run(path: RunLike) -> Run:
     path = Path(path)
     if not path.exists():
         raise MissingError(f"{path} does not exist")
-    manifest = path / layout.MANIFEST
-    if manifest.exists() and read_json(manifest, layout.Manifest).kind == "run":
+    if is_recorded(path):
         return open_with_children(path)
     if path.is_file() and weights.is_safetensors(path):
         return weights.read_safetensors(path)

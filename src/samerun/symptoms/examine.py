@@ -1,16 +1,13 @@
 """Reading a run once, step by step, through every check."""
 
-import os
 import shlex
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from samerun.core.errors import UsageError
 from samerun.core.run import Run
 from samerun.core.text import count
-from samerun.storage import layout
-from samerun.storage.documents import read_json
+from samerun.storage.opening import is_recorded
 from samerun.symptoms.episodes import nonfinite_symptoms
 from samerun.symptoms.history import HistoryBuilder
 from samerun.symptoms.learning import Learning
@@ -46,12 +43,6 @@ class _Rank:
         if not self.nonfinite.read(step):
             for check in (self.learning, self.updates, self.spikes):
                 check.read(step)
-
-
-def is_recorded(path: str | os.PathLike[str]) -> bool:
-    """Whether a path holds a run that samerun recorded. No other file has digests."""
-    manifest = Path(path, layout.MANIFEST)
-    return manifest.is_file() and read_json(manifest, layout.Manifest).kind == "run"
 
 
 def examine(

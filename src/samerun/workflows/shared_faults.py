@@ -3,10 +3,7 @@
 from dataclasses import replace
 
 from samerun.comparison.result import Comparison
-from samerun.report.health.text import blocks
-from samerun.storage.opening import open_run
-from samerun.symptoms.examine import examine, is_recorded
-from samerun.symptoms.result import Symptom
+from samerun.storage.opening import is_recorded, open_run
 
 _SHOWN = 3
 
@@ -17,6 +14,11 @@ def with_shared_faults(comparison: Comparison) -> Comparison:
         map(is_recorded, (comparison.reference, comparison.candidate))
     ):
         return comparison
+    # A diff of files starts sooner without these.
+    from samerun.report.health.text import blocks
+    from samerun.symptoms.examine import examine
+    from samerun.symptoms.result import Symptom
+
     last = comparison.first.step if comparison.stopped and comparison.first else None
     known = examine(open_run(comparison.reference), last_step=last, with_history=False).faults
     if not known:  # the usual case, which spares reading the candidate
