@@ -58,8 +58,8 @@ def timed(name, tensors):
     """Report whole processes, and return the four programs' times beyond start-up."""
     large = programs(folder / "large", tensors)
     os.sync()
-    _, whole, beyond = against(small[:3], large[:3], 61)
-    _, (peer,), (peer_beyond,) = against(small[3:], large[3:], 9)
+    _, whole, beyond = against(small[:3], large[:3], 41)
+    _, (peer,), (peer_beyond,) = against(small[3:], large[3:], 5)
     report(f"{name}: samerun diff of two runs, whole process", whole[0], "s")
     report("  of two files", whole[1], "s")
     report("  load both files and assert_close, whole process", peer, "s")
@@ -70,7 +70,7 @@ torch.manual_seed(0)
 gc.freeze()  # `best` collects before each run
 with scratch() as folder:
     small = programs(folder / "small", [torch.randn(256)])
-    bare, starts, _ = against([process(sys.executable, "-c", "import numpy")] * 2, small[:2], 61)
+    bare, starts, _ = against([process(sys.executable, "-c", "import numpy")] * 2, small[:2], 41)
     for what, numpy, start in zip(("runs", "files"), bare, starts, strict=True):
         report(f"Start-up, as a diff of two tiny {what}", start, "s")
         report("  over import numpy", start / numpy, at_most=1.5)

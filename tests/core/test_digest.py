@@ -46,3 +46,12 @@ def test_two_swapped_elements_do_not_cancel():
     ]
 
     assert min(distances) > 0.1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_tensor_at_an_odd_offset_of_a_file_has_the_same_summary(dtype):
+    array = np.random.default_rng(0).normal(size=40_000).astype(dtype)
+    shifted = np.frombuffer(b"\0" + array.tobytes(), dtype, offset=1)
+
+    assert summarise(shifted, "").digest == summarise(array, "").digest
+    assert (sketch(shifted) == sketch(array)).all()

@@ -123,7 +123,7 @@ def places_sum(masks: tuple[Array, Array, Array], start: int) -> int:
 def _compiled_pass(chunk: Array, number: int) -> tuple[float, float, float, Array] | None:
     """Return a chunk's extremes, sum of squares and sketch, unless it needs NumPy's care."""
     format = native.FORMATS.get(name_of(chunk.dtype))
-    if native.kernels is None or format is None or not chunk.flags.aligned:
+    if native.kernels is None or format is None:
         return None
     blocks = -(-chunk.size // BLOCK)
     sums = np.empty((blocks, 4, COLUMNS), np.float32)
