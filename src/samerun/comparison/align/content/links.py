@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from samerun.comparison.align.content.layouts import Table, row_errors
+from samerun.comparison.align.content.padding import has_token_axes, with_padding
 from samerun.comparison.align.content.relation import Labels, Relation, Rows
 from samerun.comparison.align.content.streams import Forward, Module, Stream, Tensor
 from samerun.comparison.align.content.weight_links import Part
@@ -62,6 +63,11 @@ def probes(table: Table, rows: Rows, pieces: Iterable[Piece]) -> tuple[Array, Ar
     i, j = rows.reference[rows.probe], rows.candidate[rows.probe]
     both = [(table.probe(i, piece.ours), piece.table.probe(j, piece.theirs)) for piece in pieces]
     return np.hstack([r for r, _ in both]), np.hstack([c for _, c in both])
+
+
+def _probed(link: Link) -> Link:
+    errors = np.sort(probe_errors(link.table, link.rows, link.pieces))
+    return replace(link, typical=errors[(len(errors) - 1) // 2], worst=errors[-1])
 
 
 def is_scaled(link: Link, within: float) -> bool:
@@ -146,12 +152,12 @@ class Matcher:
         """Return the link under two guesses at the rows, or None if they have none in common."""
         if (rows := self.rows(ours, theirs)) is None:
             return None
-        errors = np.sort(probe_errors(table, rows, pieces))
-        return Link(table, rows, pieces, (ours, theirs), errors[(len(errors) - 1) // 2], errors[-1])
+        return _probed(Link(table, rows, pieces, (ours, theirs), 0.0, 0.0))
 
     def best(self, tensor: Tensor, links: list[Link]) -> Link:
         """Of links that are about as near, take one that lacks no rows, is an inner tensor if the
         reference's is, and has the same name."""
+        links = self._without_false_padding(tensor, links)
         fewest: dict[Tensor, int] = {}
         for link in sorted(links, key=lambda link: -link.rows.lacking):
             fewest[link.pieces[0].stream.tensor] = link.rows.lacking
@@ -176,6 +182,41 @@ class Matcher:
             )
 
         return min(links, key=rank)
+
+    def _without_false_padding(self, tensor: Tensor, links: list[Link]) -> list[Link]:
+        """Padding lies where the tensor's shape puts the tokens. Where the shape cannot tell, the
+        likeliest guess may leave rows out if most of them differ, as padding does when it matters.
+        Any other guess needs several such rows, and all of them to differ."""
+        if not any(relation.padding(0).any() for relation in self.relations):
+            return links
+        guesses = (
+            ((table, (number, labels)), has_token_axes(table, self.relations[number].sides[0]))
+            for table, (number, labels) in self.readings(0, tensor)
+            if number >= 0 and labels.scheme == "tokens"
+        )
+        likeliest, certain = next((g for g in guesses if g[1] is not False), (None, None))
+        nearest: dict[Tensor, float] = {}
+        for link in sorted(links, key=lambda link: -link.typical):
+            if (link.table, link.families[0]) == likeliest:
+                nearest[link.pieces[0].stream.tensor] = link.typical
+        kept = []
+        for link in links:
+            (number, ours), (_, theirs) = link.families
+            likely, whole = (link.table, link.families[0]) == likeliest, None
+            if number >= 0 and not (likely and certain):
+                whole = with_padding(self.relations[number], ours, theirs, link.rows)
+            if whole is None:
+                kept.append(link)
+                continue
+            added = ~np.isin(whole.reference, link.rows.reference)
+            rows = Rows.of(whole.reference[added], whole.candidate[added])
+            noise = 2 * max(link.typical, self.unit)
+            differ = probe_errors(link.table, rows, link.pieces) > noise
+            if 2 * differ.sum() > len(differ) if likely else len(differ) > 1 and differ.all():
+                kept.append(link)
+            elif likely or nearest.get(link.pieces[0].stream.tensor, np.inf) > noise:
+                kept.append(_probed(replace(link, rows=whole)))
+        return kept
 
     def nearest(
         self, tensor: Tensor, streams: Iterable[Stream], permutations: Sequence[Part] = ()

@@ -63,12 +63,8 @@ def _match(matcher: Matcher, pins: Pins) -> None:
             if not tensor.result and (link := find(matcher, tensor)):
                 matcher.accept(tensor, link)
     _results(matcher, [tensor for tensor in _free(matcher, left_out) if tensor.result])
-    split_inputs(
-        matcher,
-    )
-    split_outputs(
-        matcher,
-    )
+    split_inputs(matcher)
+    split_outputs(matcher)
 
 
 def _free(matcher: Matcher, left_out: set[Tensor]) -> list[Tensor]:

@@ -64,7 +64,7 @@ class Relation:
         self.pairs = options.reference[first], options.candidate[first]
         self.ties = len(np.unique(options.choice[~first]))
         """How many rows have several partners that nothing has told apart."""
-        self._rows: dict[tuple[Labels, Labels], Rows | None] = {}
+        self._rows: dict[tuple[Labels, Labels, bool], Rows | None] = {}
         self._labels: dict[tuple[int, Space, bool], list[Labels]] = {}
         self._cut: dict[tuple[int, bool], Array] = {}
         self._padding: Array | None = None
@@ -220,23 +220,48 @@ class Relation:
             offset += count
         return found
 
-    def rows(self, reference: Labels, candidate: Labels) -> Rows | None:
-        """Return the rows of two tables that belong together, or None if none do."""
-        if (reference, candidate) not in self._rows:
+    def rows(self, reference: Labels, candidate: Labels, padded: bool = False) -> Rows | None:
+        """Return the rows of two tables that belong together, or None if none do. With `padded`,
+        padding pairs too, where both runs have it."""
+        if (key := (reference, candidate, padded)) not in self._rows:
             blocks = reference.scheme == "blocks", candidate.scheme == "blocks"
-            find = self._by_samples if all(blocks) else self._by_tokens
-            found = find(reference, candidate) if blocks[0] == blocks[1] else None
-            self._rows[reference, candidate] = found
-        return self._rows[reference, candidate]
+            if any(blocks):
+                self._rows[key] = self._by_samples(reference, candidate) if all(blocks) else None
+            else:
+                pairs = self._padded_pairs() if padded else self.pairs
+                self._rows[key] = self._by_tokens(reference, candidate, pairs)
+        return self._rows[key]
 
-    def _by_tokens(self, reference: Labels, candidate: Labels) -> Rows | None:
+    def _padded_pairs(self) -> tuple[Array, Array]:
+        """Add each padded row, with the one that lies as far from its sample's tokens."""
+        (one, other), pads = self.sides, np.flatnonzero(self.padding(0))
+        order = self.pairs[0].argsort(kind="stable")
+        r, c = self.pairs[0][order], self.pairs[1][order]
+        sample = one.starts.searchsorted(pads, "right")
+        first, end = r.searchsorted(one.starts[sample - 1]), r.searchsorted(one.starts[sample])
+        pads, first, end = (values[end > first] for values in (pads, first, end))
+        nearest = r.searchsorted(pads).clip(first, end - 1)
+        partners = c[nearest] + pads - r[nearest]
+        samples = [other.starts.searchsorted(rows, "right") for rows in (partners, c[nearest])]
+        kept = samples[0] == samples[1]
+        kept[kept] = self.padding(1)[partners[kept]]
+        return np.append(r, pads[kept]), np.append(c, partners[kept])
+
+    def _by_tokens(
+        self, reference: Labels, candidate: Labels, pairs: tuple[Array, Array]
+    ) -> Rows | None:
         own = self._token_rows(0, reference)
-        r, c = own[self.pairs[0]], self._token_rows(1, candidate)[self.pairs[1]]
+        r, c = own[pairs[0]], self._token_rows(1, candidate)[pairs[1]]
         if not (both := (r >= 0) & (c >= 0)).any():
             return None
         lacking = np.ones(sum(count for _, count in reference.space), bool)
-        lacking[own[(own >= 0) & self.padding(0)]] = False
-        lacking[own[(own >= 0) & ~self.padding(0)]] = True
+        padding, live = (own >= 0) & self.padding(0), (own >= 0) & ~self.padding(0)
+        if reference.scheme == "last":
+            # Rows that would all be padding stand for their sample, as a pooled output does.
+            cuts = self._cuts(0, reference.split)
+            padding &= np.repeat(np.logical_or.reduceat(live, cuts[:-1]), np.diff(cuts))
+        lacking[own[padding]] = False
+        lacking[own[live]] = True
         lacking[r[both]] = False
         return Rows.of(r[both], c[both], int(lacking.sum()))
 
