@@ -85,6 +85,21 @@ class Input:
                 return kept
         return options[0] if options and argument == "mask" else None
 
+    def has_token_axes(self, table: Table) -> bool | None:
+        """Whether a table with as many rows as the input has them in the input's order. Return
+        None if that is likely but its shape cannot tell, as when it is flattened or square."""
+        certain = table.width > 1
+        for entry, number in zip(table.entries, table.passes, strict=True):
+            _, samples, rows = self.shapes[number]
+            lead = tuple(length for length in table.layout.lead(entry.shape) if length > 1)
+            if min(samples, rows) == 1 or (lead == (samples, rows) and samples != rows):
+                continue
+            turned = lead == (rows, samples) and samples != rows
+            if turned or table.layout.moves(entry.shape) != self.table.moves:
+                return False
+            certain = False
+        return certain or None
+
     def sequences(self, keys: Array) -> Sequences:
         """Return the rows that are not padding, given a key for every row."""
         starts = np.concatenate([[0], self.live.cumsum()])[self.starts]

@@ -9,7 +9,6 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from samerun.comparison.align.content.layouts import Table, row_errors
-from samerun.comparison.align.content.padding import has_token_axes, with_padding
 from samerun.comparison.align.content.relation import Labels, Relation, Rows
 from samerun.comparison.align.content.streams import Forward, Module, Stream, Tensor
 from samerun.comparison.align.content.weight_links import Part
@@ -184,13 +183,16 @@ class Matcher:
         return min(links, key=rank)
 
     def _without_false_padding(self, tensor: Tensor, links: list[Link]) -> list[Link]:
-        """Padding lies where the tensor's shape puts the tokens. Where the shape cannot tell, the
+        """Two guesses can pair the same elements and disagree only on which are padding. The one
+        that leaves a fault out always looks nearer, so nearness must not choose between them.
+
+        Padding lies where the tensor's shape puts the tokens. Where the shape cannot tell, the
         likeliest guess may leave rows out if most of them differ, as padding does when it matters.
         Any other guess needs several such rows, and all of them to differ."""
         if not any(relation.padding(0).any() for relation in self.relations):
             return links
         guesses = (
-            ((table, (number, labels)), has_token_axes(table, self.relations[number].sides[0]))
+            ((table, (number, labels)), self.relations[number].sides[0].has_token_axes(table))
             for table, (number, labels) in self.readings(0, tensor)
             if number >= 0 and labels.scheme == "tokens"
         )
@@ -202,17 +204,17 @@ class Matcher:
         kept = []
         for link in links:
             (number, ours), (_, theirs) = link.families
-            likely, whole = (link.table, link.families[0]) == likeliest, None
+            likely, padded = (link.table, link.families[0]) == likeliest, None
             if number >= 0 and not (likely and certain):
-                whole = with_padding(self.relations[number], ours, theirs, link.rows)
-            if whole is None:
+                padded = self.relations[number].with_padding(ours, theirs)
+            if padded is None:
                 kept.append(link)
                 continue
-            added = ~np.isin(whole.reference, link.rows.reference)
-            rows = Rows.of(whole.reference[added], whole.candidate[added])
+            whole, left_out = padded
             noise = 2 * max(link.typical, self.unit)
-            differ = probe_errors(link.table, rows, link.pieces) > noise
-            if 2 * differ.sum() > len(differ) if likely else len(differ) > 1 and differ.all():
+            differ = probe_errors(link.table, left_out, link.pieces) > noise
+            most, several_and_all = differ.mean() > 0.5, len(differ) > 1 and differ.all()
+            if most if likely else several_and_all:
                 kept.append(link)
             elif likely or nearest.get(link.pieces[0].stream.tensor, np.inf) > noise:
                 kept.append(_probed(replace(link, rows=whole)))

@@ -64,7 +64,8 @@ class Relation:
         self.pairs = options.reference[first], options.candidate[first]
         self.ties = len(np.unique(options.choice[~first]))
         """How many rows have several partners that nothing has told apart."""
-        self._rows: dict[tuple[Labels, Labels, bool], Rows | None] = {}
+        self._rows: dict[tuple[Labels, Labels], Rows | None] = {}
+        self._with_padding: dict[tuple[Labels, Labels], tuple[Rows, Rows] | None] = {}
         self._labels: dict[tuple[int, Space, bool], list[Labels]] = {}
         self._cut: dict[tuple[int, bool], Array] = {}
         self._padding: Array | None = None
@@ -220,17 +221,38 @@ class Relation:
             offset += count
         return found
 
-    def rows(self, reference: Labels, candidate: Labels, padded: bool = False) -> Rows | None:
-        """Return the rows of two tables that belong together, or None if none do. With `padded`,
-        padding pairs too, where both runs have it."""
-        if (key := (reference, candidate, padded)) not in self._rows:
+    def rows(self, reference: Labels, candidate: Labels) -> Rows | None:
+        """Return the rows of two tables that belong together, or None if none do."""
+        if (key := (reference, candidate)) not in self._rows:
             blocks = reference.scheme == "blocks", candidate.scheme == "blocks"
             if any(blocks):
-                self._rows[key] = self._by_samples(reference, candidate) if all(blocks) else None
+                self._rows[key] = self._by_samples(*key) if all(blocks) else None
             else:
-                pairs = self._padded_pairs() if padded else self.pairs
-                self._rows[key] = self._by_tokens(reference, candidate, pairs)
+                self._rows[key] = self._by_tokens(*key, self.pairs)
         return self._rows[key]
+
+    def with_padding(self, reference: Labels, candidate: Labels) -> tuple[Rows, Rows] | None:
+        """Return `rows` with those that it takes for padding put back, and then those alone.
+        Return None if it has none, or if they have no partners."""
+        if (key := (reference, candidate)) not in self._with_padding:
+            self._with_padding[key] = self._put_padding_back(*key)
+        return self._with_padding[key]
+
+    def _put_padding_back(self, reference: Labels, candidate: Labels) -> tuple[Rows, Rows] | None:
+        rows = self.rows(reference, candidate)
+        height, width = (sum(count for _, count in own.space) for own in (reference, candidate))
+        if rows is None or len(rows.reference) + rows.lacking >= height:
+            return None
+        if reference.scheme == candidate.scheme == "last":
+            whole = self.rows(*(own._replace(scheme="blocks") for own in (reference, candidate)))
+        else:
+            whole = self._by_tokens(reference, candidate, self._padded_pairs())
+        if whole is None or not (added := ~np.isin(whole.reference, rows.reference)).any():
+            return None
+        some, every = (pairs.reference * width + pairs.candidate for pairs in (rows, whole))
+        if not np.isin(some, every).all():
+            return None
+        return whole, Rows.of(whole.reference[added], whole.candidate[added])
 
     def _padded_pairs(self) -> tuple[Array, Array]:
         """Add each padded row, with the one that lies as far from its sample's tokens."""
